@@ -5,7 +5,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 OFFLINE_CONDA := $(CURDIR)/.tools/envs/offline-conda
 
-.PHONY: test-scale test-oldest setup demo test test-demo test-deploy test-ui frameworks faults bench test-tools lint constraints
+.PHONY: setup demo test test-demo test-deploy test-ui test-scale test-oldest frameworks faults bench
+.PHONY: test-tools demo-wheels lint constraints
 
 setup: $(INSTALLED)
 
@@ -29,17 +30,19 @@ test-deploy: setup test-tools .tools/envs/compose/bin/docker-compose
 		--override-channels --channel conda-forge docker-compose
 
 # The Sky page in Chromium, against a real Airflow.
-test-ui: setup
+test-ui: setup demo-wheels
 	scripts/install-test-tools chromium
 	$(BIN)/pytest tests/ui/browser $(ARGS)
 
 # Slow: real training stacks on the test cloud, whose machines install from a folder of wheels.
-frameworks: setup test-tools $(OFFLINE_CONDA)/bin/conda
-	$(BIN)/python -m pip download --quiet --no-deps --dest .tools/wheels -r sky_airflow/demo/dags/resnet/requirements.txt
+frameworks: setup test-tools demo-wheels $(OFFLINE_CONDA)/bin/conda
 	for file in $(wildcard dags/jobs/*/requirements*.txt); do \
 		$(BIN)/python -m pip download --quiet --dest .tools/wheels -r $$file || exit; done
-	$(wildcard scripts/install-framework-envs)
+	scripts/install-framework-envs
 	$(BIN)/pytest tests/frameworks $(ARGS)
+
+demo-wheels: setup
+	$(BIN)/python -m pip download --quiet --no-deps --dest .tools/wheels -r sky_airflow/demo/dags/resnet/requirements.txt
 
 # Its own packages, which it keeps, are the machines' channel. Their Python must suit the wheels.
 $(OFFLINE_CONDA)/bin/conda: | setup

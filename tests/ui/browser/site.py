@@ -11,23 +11,27 @@ from tests.rig.airflow import DagRun, poll
 from tests.rig.processes import kill, processes_with
 
 DAGS = Path(__file__).with_name("dags")
+CHECKOUT = Path(__file__).parents[3]
 SETTINGS = {
     "AIRFLOW__CORE__PARALLELISM": "4",
-    "AIRFLOW__CORE__PLUGINS_FOLDER": str(Path(__file__).parents[3] / "plugins"),
+    "AIRFLOW__CORE__PLUGINS_FOLDER": str(CHECKOUT / "plugins"),
     # Airflow makes up the passwords that its file lacks.
     "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,editor:user,viewer:viewer",
     "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
+    # For the demo's setup. `make test-ui` downloads the wheels.
+    "PIP_NO_INDEX": "1",
+    "PIP_FIND_LINKS": str(CHECKOUT / ".tools" / "wheels"),
 }
 
 
 class Run(DagRun):
-    def __init__(self, airflow, dag_id, marks, script):
-        super().__init__(airflow, dag_id, {"marks": str(marks), "script": script})
-        self.marks = marks
+    def __init__(self, airflow, dag_id, **conf):
+        super().__init__(airflow, dag_id, conf)
+        self.conf = conf
         self.page = f"/sky/#/run?{urlencode({'dag': dag_id, 'run': self.run_id})}"
 
     def release(self):
-        (self.marks / "release").touch()
+        Path(self.conf["marks"], "release").touch()
 
 
 class Site:
@@ -42,7 +46,7 @@ class Site:
         marks = Path(tempfile.mkdtemp(dir=self.folder))
         (marks / "data").mkdir()
         (marks / "data" / "rows.csv").write_text("1,2\n" * 1000)
-        return Run(self.airflow, dag_id, marks, script)
+        return Run(self.airflow, dag_id, marks=str(marks), script=script)
 
 
 @contextlib.contextmanager
@@ -53,5 +57,5 @@ def open_site(folder):
         (folder / "home").mkdir()
         env = SETTINGS | {"HOME": str(folder / "home")}
         airflow = stack.enter_context(EmbeddedAirflow(folder / "airflow", DAGS, env=env))
-        poll(lambda: airflow.api("GET", "/dags")["dags"], "the DAGs to be parsed")
+        poll(lambda: airflow.api("GET", "/dags")["total_entries"] == 4, "the DAGs to be parsed")
         yield Site(folder, airflow)

@@ -4,16 +4,13 @@ import psutil
 from playwright.sync_api import expect
 
 from tests.rig.airflow import poll
+from tests.ui.browser.parts import cluster_row, post
 
 
 def start_sleeper(site, dag_id, tmp_path):
     file = tmp_path / "pid"
     run = site.trigger(dag_id, f"echo $$ > {file}; exec sleep 600")
     return run, psutil.Process(int(poll(lambda: file.exists() and file.read_text(), "the job to start")))
-
-
-def post(page, path, body):
-    return page.request.post(f"/sky/api/{path}", data=body, headers={"X-Sky-Request": "1"})
 
 
 def test_an_editor_cancels_a_job_and_a_viewer_cannot(site, visit, tmp_path):
@@ -40,24 +37,21 @@ def test_an_editor_cancels_a_job_and_a_viewer_cannot(site, visit, tmp_path):
 
 
 def test_an_editor_tears_down_a_cluster_and_a_viewer_cannot(site, visit, tmp_path):
-    def row(page):
-        return page.get_by_role("region", name="Clusters").get_by_role("row").filter(has_text=run.run_id)
-
     run, process = start_sleeper(site, "no_teardown", tmp_path)
     assert run.wait() == "success"
     cluster_id = run.xcom("provision")["request"]["id"]
     (folder,) = site.airflow.local_root.glob(f"{cluster_id}*")
 
     viewer = visit("viewer", "/sky/")
-    expect(row(viewer)).to_contain_text("orphaned")
-    expect(row(viewer).get_by_role("button", name="Tear down")).to_be_disabled()
+    expect(cluster_row(viewer, run)).to_contain_text("orphaned")
+    expect(cluster_row(viewer, run).get_by_role("button", name="Tear down")).to_be_disabled()
     assert post(viewer, f"clusters/{cluster_id}/teardown", {"force": True}).status == 403
 
     editor = visit("editor", "/sky/")
     dialog = editor.get_by_role("dialog")
-    row(editor).get_by_role("button", name="Tear down").click()
+    cluster_row(editor, run).get_by_role("button", name="Tear down").click()
     dialog.get_by_role("button", name="Tear down").click()
-    waiting = row(editor).get_by_role("button", name="Tearing down")
+    waiting = cluster_row(editor, run).get_by_role("button", name="Tearing down")
     waiting.click()
     assert process.is_running()
     assert folder.exists()
@@ -65,6 +59,6 @@ def test_an_editor_tears_down_a_cluster_and_a_viewer_cannot(site, visit, tmp_pat
     dialog.get_by_role("checkbox", name="Force").check()
     dialog.get_by_role("button", name="Tear down").click()
     expect(editor.get_by_text("The cluster was removed.").last).to_be_visible()
-    expect(row(editor)).to_have_count(0)
+    expect(cluster_row(editor, run)).to_have_count(0)
     assert not process.is_running()
     assert not folder.exists()

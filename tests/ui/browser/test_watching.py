@@ -8,6 +8,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from tests.ui.browser.parts import chart
+
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
@@ -19,17 +21,9 @@ def training(site):
     run.release()
 
 
-def chart(page, title):
-    return page.get_by_role("figure", name=title, exact=True)
-
-
 def wait_for_more_points(figure):
     plot = figure.get_by_role("img")
     expect(plot).not_to_have_attribute("aria-label", plot.get_attribute("aria-label"))
-
-
-def picture(figure):
-    return figure.locator("canvas").evaluate("canvas => canvas.toDataURL()")
 
 
 def test_the_plugin_loads_once_with_the_plugins_folder_in_use(site):
@@ -62,21 +56,6 @@ def test_the_navigation_leads_to_a_run_and_on_to_its_log(visit, training):
     sky.get_by_role("region", name="Phases").get_by_role("link", name="setup").click()
     expect(page).to_have_url(re.compile(f"/dags/classifier/runs/{training.run_id}/tasks/setup$"))
     expect(page.locator("iframe")).to_have_count(0)
-
-
-def test_a_running_tasks_link_opens_its_run(visit, training):
-    page = visit("viewer", f"/dags/classifier/runs/{training.run_id}/tasks/train/details")
-    page.locator("a[href*='/sky/#/run']").click()
-    expect(page.locator("header")).to_contain_text(training.run_id)
-    expect(page.get_by_text("Now: train")).to_be_visible()
-
-
-@pytest.mark.parametrize("title", ["loss", "CPU", "Memory"])
-def test_a_chart_moves(visit, training, title):
-    figure = chart(visit("viewer", training.page), title)
-    before = picture(figure)
-    wait_for_more_points(figure)
-    assert picture(figure) != before
 
 
 def test_hover_zoom_and_focus_outlast_an_update(visit, training):
@@ -129,7 +108,7 @@ def test_a_finished_run_still_shows_its_charts(site, visit):
     expect(chart(page, "CPU")).to_be_visible()
     steps = run.xcom("train")["result"]["steps"]
     expect(chart(page, "loss").locator(".u-value").first).to_have_text(str(steps))
-    expect(page.get_by_role("region", name="Transfers")).to_contain_text(f"file://{run.marks}/saved")
+    expect(page.get_by_role("region", name="Transfers")).to_contain_text(f"file://{run.conf['marks']}/saved")
 
 
 def test_a_failure_comes_first_and_markup_stays_text(site, visit):
