@@ -44,6 +44,7 @@ def install(requirement, project):
     (project / ".gitignore").write_text(".venv/\n")
     run(sys.executable, "-m", "venv", project / ".venv")
     run(project / ".venv/bin/pip", "install", "--quiet", "-c", CHECKOUT / "constraints.txt", requirement)
+    run(project / ".venv/bin/pip", "check")
     return project / ".venv/bin/sky-airflow"
 
 

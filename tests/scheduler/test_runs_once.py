@@ -76,6 +76,14 @@ def test_jobs_outlive_the_triggerer(site):
         assert run.tasks()["job"]["try_number"] == 1
 
 
+@pytest.mark.parametrize("dag_id", ["deferred_ssh", "blocking_ssh"])
+def test_a_minute_of_silence_is_no_fault(site, dag_id):
+    run = site.trigger(dag_id, "sleep 61; echo awake")
+    run.assert_ends("success")
+    assert (run.starts(), run.tasks()["job"]["try_number"]) == (1, 1)
+    assert "awake" in run.log("job") and "Trying again" not in run.log("job")
+
+
 def test_a_retry_of_a_failed_script_is_a_new_attempt(site):
     run = site.trigger("deferred_retries_local", '[ "$(wc -l < "$MARKS/starts")" -eq 2 ]')
     run.assert_ends("success")

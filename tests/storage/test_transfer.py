@@ -86,6 +86,14 @@ def test_every_direction_is_exact_and_a_repeat_sends_nothing(s3, gcs, tmp_path):
     assert read(tmp_path / "a") == read(tmp_path / "b") == AWKWARD
 
 
+def test_an_object_of_several_parts_goes_from_bucket_to_bucket(store, tmp_path):
+    weights = os.urandom(70 << 20)
+    source, destination = Granted(store, tmp_path), Granted(store, tmp_path)
+    transfer(write(tmp_path / "in", {"weights": weights}), source())
+    assert [transfer(source(), destination())["sent_files"] for _ in range(2)] == [1, 0]
+    assert destination.objects() == {"weights": weights}
+
+
 def test_a_change_of_equal_size_and_older_date_is_noticed(store, tmp_path):
     bucket, folder = Granted(store, tmp_path, {"a": b"old", "b": b"old"}), tmp_path / "files"
     os.utime(write(folder, {"a": b"new", "b": b"old"}) / "a", (1, 1))
