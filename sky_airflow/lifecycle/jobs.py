@@ -181,6 +181,13 @@ def _spec(attempt: Attempt, cluster: Cluster, job: Job, job_id: str, rank: int) 
         "gpus": job.gpus,
         "gang": len(cluster.nodes) > 1,
         "detached": job.detach,
+        # Nobody watches a detached job, so its ranks keep each other in step.
+        "rank": rank,
+        "peers": [
+            {"rank": other, "folder": node.folder, "works": job.scripts[other] is not None}
+            for other, node in enumerate(cluster.nodes)
+            if job.detach and other != rank
+        ],
         "service": bool(job.detach and job.ports),
         "ports": list(job.ports) if serves else [],
         "timeout_s": None if job.detach else attempt.seconds_left(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -116,6 +117,15 @@ class Execution:
             keep_sampling(
                 self.job.path, devices or self.node.record.get("devices", []), lambda: not bash.ended.is_set()
             )
+
+    def tell_peers(self, order: str) -> None:
+        from .peers import telling
+
+        for peer in self.spec["peers"]:
+            with contextlib.suppress(OSError):  # Teardown's watcher still does it.
+                self.family.spawn(
+                    telling(peer["rank"], peer["folder"], self.spec["id"], order), env=self._env
+                )
 
     def end_all(self) -> None:
         survivors = processes.end_all(self.job.marker, ancestor=os.getpid())

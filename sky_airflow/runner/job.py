@@ -4,7 +4,7 @@ job.json     what was submitted, less the secrets
 state.json   how far it is; only its supervisor writes this, for as long as it lives
 socket       answers while the supervisor lives, and sends a byte whenever there is news
 script.sh, rerun.sh, log, result.json, metrics.jsonl
-admit, go, release, cancel   empty files through which the supervisor is told what to do
+admit, go, release, cancel, done-<rank>   empty files through which the supervisor is told what to do
 """
 
 from __future__ import annotations

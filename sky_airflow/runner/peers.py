@@ -76,6 +76,12 @@ def introduce_locally(node: NodeFolder, homes: list[list[str]]) -> None:
     _wrap(node, "ssh", _LOCAL_SSH.replace("CASES\n", cases).replace("REAL", shutil.which("ssh") or "false"))
 
 
+def telling(rank: int, folder: str, job_id: str, order: str) -> list[str]:
+    """The command that leaves an order for a job's supervisor on another node."""
+    path = shlex.quote(f".sky_airflow/clusters/{folder}/jobs/{job_id}/{order}")
+    return ["ssh", "-oBatchMode=yes", "-oConnectTimeout=10", f"node-{rank}", f"touch ~/{path}"]
+
+
 def authorize(node: NodeFolder, keys: list[str]) -> None:
     _keep_lines(node, "authorized_keys", "person", keys)
 

@@ -113,7 +113,7 @@ class Supervisor:
             self.execution.enter_users_shell()
             self.execution.start_uploads()
             self._publish(state="running", started=time.time(), standby=True)
-            self._wait(lambda: self.job.was_told("release"))
+            self._wait(lambda: self.job.was_told("release") or self._peers_have_succeeded())
             exit_code = 0
         if exit_code and self.shutting_down:
             return {"state": "lost", "problem": "the machine shut down", "rebooted": True}
@@ -122,6 +122,10 @@ class Supervisor:
         if once:
             files.save(receipt, once)
         return {"state": "succeeded", "exit_code": 0}
+
+    def _peers_have_succeeded(self) -> bool:
+        working = [peer["rank"] for peer in self.spec.get("peers", ()) if peer["works"]]
+        return bool(working) and all(self.job.was_told(f"done-{rank}") for rank in working)
 
     def _try_lock(self, held: contextlib.ExitStack) -> bool:
         try:
@@ -200,6 +204,8 @@ class Supervisor:
             # Said at once, so that the other ranks need not wait for our clean-up.
             self._publish(failing=True)
             self.execution.end_all()
+        if self.spec.get("peers") and ending["state"] != "cancelled" and not self.state.get("standby"):
+            self.execution.tell_peers(f"done-{self.spec['rank']}" if succeeded else "cancel")
         self.execution.drain(0.5 if succeeded else 5)
         ending["tail"] = storable(self.log.tail.decode(errors="backslashreplace"))
         self._publish(state="finishing", cleared=not succeeded)
@@ -223,6 +229,8 @@ class Supervisor:
             self.wake.clear()
 
     def _wait(self, condition: Callable[[], bool], poll_s: float = 3600) -> None:
+        if self.spec.get("peers"):  # Their orders come with no ring.
+            poll_s = min(poll_s, 1)
         while not condition():
             self._check_orders()
             self.wake.wait(min(poll_s, self.deadline - time.monotonic()))

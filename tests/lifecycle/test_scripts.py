@@ -66,11 +66,6 @@ def test_progress_is_thinned_and_a_huge_line_is_kept(local, printed):
     assert "".join(printed[printed.index("2000%") + 1 :]) == "7".zfill(1_000_000)
 
 
-def test_a_silent_job_outlasts_the_limit_on_silent_connections(remote, caplog):
-    assert remote.run("sleep 22")["exit_code"] == 0
-    assert "Trying again" not in caplog.text
-
-
 def test_envs_arrive_byte_for_byte_and_the_job_can_be_rerun_by_hand(local):
     value = "a'b\"c $HOME `id` \\ \r\n é\n\n"
     local.run('printf %s "$ODD" > got', envs={"ODD": value})

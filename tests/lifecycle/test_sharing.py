@@ -126,6 +126,21 @@ def test_teardown_waits_for_a_detached_job_and_reports_its_failure(trio, tmp_pat
     assert (summary["removed"], "[rank 1] bye" in printed) == (3, True)
 
 
+@pytest.mark.parametrize(
+    ("scripts", "states"),
+    [
+        (["sleep 600", "sleep 1; exit 3"], ["cancelled", "failed"]),
+        (["sleep 1", None], ["succeeded", "succeeded"]),
+    ],
+    ids=["a-failure-stops-the-rest", "a-rank-with-no-script-frees-its-gpus"],
+)
+@pytest.mark.parametrize("infra", ["local", "ssh/ab"])
+def test_the_ranks_of_a_detached_job_end_together_with_nobody_watching(lab, infra, scripts, states):
+    with Driver(lab, infra, 2) as driver:
+        driver.run(lambda rank, ips: scripts[rank], detach=True)
+        wait_until(lambda: [rows[0]["state"] for rows in driver.ask("jobs.listing")] == states, interval=0.3)
+
+
 def test_pool_nodes_and_named_people_can_log_in_until_teardown(lab, tmp_path, printed):
     (a, b), person = lab.servers, Key()
     keys = b.home / ".ssh" / "authorized_keys"
