@@ -16,6 +16,8 @@ from .wire import Refusal
 
 _TIME = re.compile(r"(.{19})(\.\d+)?(.*)")
 _KMS = ",server_side_encryption='aws:kms'"
+#: Or rclone finds one object by listing its parent, which a grant for that object does not allow.
+_BY_NAME = "--no-traverse"
 _LIST = ["--files-only", "--no-mimetype"]
 
 
@@ -98,11 +100,13 @@ class Bucket:
 
     def finding(self, names: Collection[str]) -> list[str]:
         """How rclone finds these soonest: one request each, or one for each thousand in the listing."""
-        return ["--no-traverse"] if 100 * len(names) < self._count else []
+        return [_BY_NAME] if 100 * len(names) < self._count else []
 
     def _list(self) -> Entries:
         address = self.address(not self.is_folder)
-        found = _entries(self._call("lsjson", address, "--recursive", "--use-server-modtime", *_LIST))
+        found = _entries(
+            self._call("lsjson", address, "--recursive", "--use-server-modtime", _BY_NAME, *_LIST)
+        )
         self._count = len(found)
         name = self.key.rpartition("/")[2]
         # rclone lists the object `a` just as it lists a folder that holds only `a/a`.
@@ -112,7 +116,7 @@ class Bucket:
 
     def _about(self, names: Collection[str], *arguments: str, failure: str = "") -> str:
         if "" in names:
-            return self._call(*arguments, self.address(True), failure=failure)
+            return self._call(*arguments, self.address(True), _BY_NAME, failure=failure)
         if not names:
             return ""
         return self._call(*arguments, self.address(False), *self.finding(names), names=names, failure=failure)

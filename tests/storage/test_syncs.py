@@ -74,6 +74,15 @@ def test_every_direction_is_exact(pair, store, s3, gcs, folder, tmp_path):
     assert not list(pair.home().glob(".sky_airflow/clusters/*/grants/*"))
 
 
+@pytest.mark.parametrize("key", ["best.pt", "models/best.pt"])
+def test_one_object_goes_each_way_with_a_grant_for_it_alone(one, s3, key):
+    address, copy = f"s3://{(bucket := s3.new_bucket())}/{key}", f"s3://{bucket}/copy.pt"
+    (one.workdir() / "weights").write_text("trained")
+    for ends in ("weights", address), (address, copy), (copy, "fetched"):
+        assert [one.sync(*ends)["bytes_sent"] for _ in range(2)] == [7, 0]
+    assert (one.workdir() / "fetched").read_text() == "trained"
+
+
 def test_outputs_come_from_rank_0_or_from_each_rank_apart(pair, s3, tmp_path):
     bucket = s3.new_bucket()
     pair.run("mkdir out; echo -n $SKYPILOT_NODE_RANK > out/w.pt; touch out/skip.tmp")
