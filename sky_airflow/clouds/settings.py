@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from sky_airflow.clouds.site import Settings
 from sky_airflow.provider import SETTINGS
@@ -37,6 +38,12 @@ def _cidrs(text: str, name: str) -> tuple[str, ...]:
         raise InputError(f"{name} must be IPv4 ranges between commas: {error}.") from None
 
 
+def _mirror(text: str, name: str) -> str:
+    if "@" in urlsplit(text).netloc:
+        raise InputError(f"{name} cannot hold a login, since it is shown in logs and on the nodes.")
+    return text
+
+
 _READERS: dict[str, Callable[[str, str], Any]] = {
     "ssh_pools": _pools,
     "local_root": lambda text, name: Path(text),
@@ -44,4 +51,5 @@ _READERS: dict[str, Callable[[str, str], Any]] = {
     "reconnect_timeout": units.seconds,
     "reap_after": units.seconds,
     "allowed_cidrs": _cidrs,
+    "tool_mirror": _mirror,
 }

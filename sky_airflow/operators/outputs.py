@@ -11,7 +11,7 @@ from sky_airflow.spec.errors import InputError
 
 
 def outputs_of(job: Any, owner: dict[str, Any], context: Any) -> list[dict[str, Any]]:
-    """The outbound syncs that are meant for this job: those that run after it or upload while it runs."""
+    """The outbound syncs that are meant for this job: all but the plain copies that come before it."""
     earlier = job.get_flat_relative_ids(upstream=True)
     others = [
         task for task in companions(job) if task.operator_class.is_job and not is_service(task, context)
@@ -25,10 +25,10 @@ def outputs_of(job: Any, owner: dict[str, Any], context: Any) -> list[dict[str, 
             "patterns": _patterns(sync, context),
             "all_nodes": is_set(sync, "all_nodes", context),
             # By the end of the last job, a folder that does not exist is a mistake.
-            "must_exist": is_last and is_set(sync, "interval", context),
+            "must_exist": is_last and sync.task_id in earlier,
         }
         for sync, path in outbound_syncs(job, context)
-        if (sync.task_id in earlier) == is_set(sync, "interval", context)
+        if sync.task_id not in earlier or is_set(sync, "interval", context)
     ]
 
 
@@ -55,7 +55,7 @@ def is_service(job: Any, context: Any) -> bool:
 
 def is_set(task: Any, name: str, context: Any) -> bool:
     value = argument(task, name, context)
-    return bool(value) and str(value).lower() != "false"
+    return bool(value) and str(value).strip().lower() != "false"
 
 
 def argument(task: Any, name: str, context: Any) -> Any:

@@ -71,7 +71,8 @@ class ProvisionOperator(Phase):
     ) -> None:
         if isinstance(kwargs.get("resources"), Resources):
             raise TypeError("Pass Resources as hardware=...; Airflow's own operators use the name resources.")
-        super().__init__(**kwargs)
+        # The other phases read the cluster's description, whatever default_args say.
+        super().__init__(**{**kwargs, "do_xcom_push": True})
         self.hardware = hardware
         self.num_nodes = num_nodes
         self.cluster_name = cluster_name

@@ -48,17 +48,28 @@ class RunStates:
             (may_skip_itself and row["duration"])
             or (mapped and row["map_index"] < 0)  # It was mapped over nothing.
             or task.trigger_rule not in _RUNS_AFTER_SUCCESS
-            or any(
-                "skipped" in self.of(up) or self._branched_away(up, task, row) for up in task.upstream_list
-            )
+            or self._follows_a_skip(task)
+            or any(self._branched_away(up, task, row) for up in task.get_flat_relatives(upstream=True))
+        )
+
+    def _follows_a_skip(self, task: Any) -> bool:
+        before = {state for up in task.upstream_list for state in self.of(up)}
+        if task.trigger_rule in (TriggerRule.ONE_SUCCESS, TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS):
+            return "skipped" in before and "success" not in before
+        return "skipped" in before and task.trigger_rule in (
+            TriggerRule.ALL_SUCCESS,
+            TriggerRule.NONE_SKIPPED,
         )
 
     def _branched_away(self, upstream: Any, task: Any, row: dict[str, Any]) -> bool:
+        """A branch names the tasks that it follows, and a short circuit all that it skips."""
         if not upstream.inherits_from_skipmixin:
             return False
         index = row["map_index"] if upstream.get_closest_mapped_task_group() else -1
-        choice = self._ti.xcom_pull(task_ids=upstream.task_id, key="skipmixin_key", map_indexes=index)
-        return bool(choice) and task.task_id not in choice.get("followed", [])
+        choice = self._ti.xcom_pull(task_ids=upstream.task_id, key="skipmixin_key", map_indexes=index) or {}
+        if "followed" in choice:
+            return upstream.task_id in task.upstream_task_ids and task.task_id not in choice["followed"]
+        return task.task_id in choice.get("skipped", [])
 
     def _rows(self, task: Any) -> list[dict[str, Any]]:
         rows, group = self._finished.get(task.task_id, []), task.get_closest_mapped_task_group()

@@ -1,17 +1,19 @@
 """Airflow's settings, connections and Variables, as the lifecycle needs them."""
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Connection, Variable, conf
-from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
+from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException, AirflowRuntimeError, ErrorType
+from airflow.sdk.execution_time.comms import GetConnection, GetVariable
 from airflow.sdk.log import mask_secret
 
 from sky_airflow.clouds.sdk_site import GOOGLE_DEFAULTS, default_gcp_login, find_gcp_login, needs_extra
 from sky_airflow.clouds.settings import parse_settings
 from sky_airflow.clouds.site import AwsClients, GcpLogin, GcsLogin, S3Login, Settings, Site
 from sky_airflow.spec import scripts, units
-from sky_airflow.spec.errors import InputError
+from sky_airflow.spec.errors import Disconnected, InputError, Undefined
 
 if TYPE_CHECKING:
     from sky_airflow.transport.ssh import SshEndpoint
@@ -96,7 +98,7 @@ class AirflowSite(Site):
             return self._checked_conn_id(cloud)
         connection = self.connection(named)
         if not connection:
-            raise InputError(f"There is no connection {named!r}, which a bucket's address names.")
+            raise Undefined(f"There is no connection {named!r}, which a bucket's address names.")
         if connection.conn_type not in (None, _CONN_TYPES[cloud]):
             raise InputError(
                 f"The connection {named!r} has the type {connection.conn_type}, "
@@ -110,7 +112,7 @@ class AirflowSite(Site):
         if self.has_credentials(cloud):
             return conn_id
         if conn_id not in (None, DEFAULT_CONN_IDS[cloud]):
-            raise InputError(f"There is no connection {conn_id!r}, which {cloud}_conn_id names.")
+            raise Undefined(f"There is no connection {conn_id!r}, which {cloud}_conn_id names.")
         return None
 
     def ssh_endpoint(self, conn_id: str, jumps: int = 0) -> "SshEndpoint":
@@ -119,7 +121,7 @@ class AirflowSite(Site):
         origin = f"the connection {conn_id!r}"
         connection = self.connection(conn_id)
         if not connection:
-            raise InputError(
+            raise Undefined(
                 f"There is no connection {conn_id!r}. A pool is an Airflow SSH connection, "
                 "or a list of them in [sky_airflow] ssh_pools."
             )
@@ -153,10 +155,14 @@ class AirflowSite(Site):
         try:
             return Connection.get(conn_id)
         except AirflowNotFoundException:
+            _confirm_absence(GetConnection(conn_id=conn_id))
             return None
 
     def load(self, key: str) -> str | None:
-        return Variable.get(key, default=None)
+        value = Variable.get(key, default=None)
+        if value is None:
+            _confirm_absence(GetVariable(key=key))
+        return value
 
     def store(self, key: str, value: str) -> None:
         Variable.set(key, value, description="Kept by sky-airflow, which also removes it.")
@@ -171,13 +177,27 @@ class AirflowSite(Site):
             value = self.load(key)
             if value is None:
                 # The key is not shown: it may be the secret itself, put there by mistake.
-                raise InputError(
+                raise Undefined(
                     f"The secret {name} names an Airflow Variable that does not exist. Create it."
                 )
             values[name] = value
         for value in values.values():
             mask_secret(value)
         return scripts.variables(values, "secrets")
+
+
+def _confirm_absence(question: GetConnection | GetVariable) -> None:
+    """Airflow's lookups report an outage of its API server or database as "not found"."""
+    supervisor = getattr(sys.modules.get("airflow.sdk.execution_time.task_runner"), "SUPERVISOR_COMMS", None)
+    if not supervisor:
+        return
+    try:
+        answer = supervisor.send(question)
+    except AirflowRuntimeError as error:
+        answer = error.error
+    absent = getattr(answer, "error", None) in (ErrorType.CONNECTION_NOT_FOUND, ErrorType.VARIABLE_NOT_FOUND)
+    if not (absent or getattr(answer, "value", "") is None):
+        raise Disconnected("Airflow's API server or database did not answer.")
 
 
 def _gcp_login(conn_id: str) -> GcpLogin | None:

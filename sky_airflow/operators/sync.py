@@ -8,6 +8,7 @@ from airflow.sdk import XComArg
 from sky_airflow.operators import assets
 from sky_airflow.operators.links import BucketLink, RunLink, bucket_url
 from sky_airflow.operators.on_cluster import DEFAULT_RECOVERIES, OnCluster, recovering
+from sky_airflow.operators.wiring import companions
 from sky_airflow.spec import address, units
 from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.storage import Storage, read_mode
@@ -89,9 +90,17 @@ class StorageSyncOperator(OnCluster):
             **{name: patterns(getattr(self, name), name) for name in ("include", "exclude")},
         }
 
+        if self.interval is not None:
+            self._require_a_later_job()
+
         async def act(part: "Attempt", cluster: "Cluster | None") -> dict[str, Any]:
             # Named in the address, a connection holds for whichever task renews the credentials later.
             chosen = {**attempt.site.conn_ids, **self.conn_ids}
+            for cloud, name in chosen.items():
+                if name is None and attempt.site.conn_ids[cloud] and attempt.site.has_credentials(cloud):
+                    raise InputError(
+                        f"{cloud}_conn_id cannot be None here, since the cluster has a connection."
+                    )
             conn_ids = {
                 cloud: name for cloud, name in chosen.items() if name and name != attempt.site.conn_ids[cloud]
             }
@@ -119,6 +128,15 @@ class StorageSyncOperator(OnCluster):
             ]
             assets.emit(self, context, [outcome["destination"]], results[-1] if results else None)
         return outcome
+
+    def _require_a_later_job(self) -> None:
+        task = self.dag.get_task(self.task_id)
+        jobs = {other.task_id for other in companions(task) if other.operator_class.is_job}
+        if jobs and not jobs & task.get_flat_relative_ids(upstream=False):
+            raise InputError(
+                f"With an interval, {self.task_id} uploads while later jobs run, and no job comes after it. "
+                f"Write {self.task_id} >> {min(jobs)}, or leave out interval to copy once."
+            )
 
     @classmethod
     def recall(cls, task: Any, record: dict[str, Any], context: Any) -> "Preparation":

@@ -99,7 +99,9 @@ class Turn:
             self._abandon(attempt)
             raise AirflowFailException("The task was stopped from outside, and its job with it.") from None
         except (Exception, AirflowTaskTimeout) as error:
-            failure = self._failure(attempt, error)
+            # What an earlier turn found is more likely out of reach than gone.
+            doubtful = isinstance(error, errors.Undefined) and (saved or self._may_rejoin)
+            failure = self._failure(attempt, errors.Disconnected(str(error)) if doubtful else error)
             # An outage here must not replace the failure, which decides whether there is a retry.
             with contextlib.suppress(AirflowRuntimeError):
                 self._summarise(attempt, error)

@@ -40,7 +40,7 @@ def cluster_of(task: Any) -> Any:
 def companions(task: Any) -> Iterator[Any]:
     """The DAG's other tasks on the same cluster."""
     cluster = cluster_of(task)
-    for other in task.dag.tasks:
+    for other in task.dag.tasks if cluster else ():
         theirs = cluster_of(other)
         same = theirs == cluster if isinstance(theirs, str) else theirs is cluster
         if same and other.task_id != task.task_id:

@@ -12,6 +12,10 @@ class InputError(SkyError, ValueError):
     """Only a person can fix this, so another try is pointless."""
 
 
+class Undefined(InputError):
+    """A connection or a Variable is not there. Airflow says the same when a secrets backend is down."""
+
+
 class LoginRefused(InputError):
     """The host is the right one but does not accept our credentials."""
 

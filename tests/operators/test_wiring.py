@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from datetime import timedelta
 
 import msgspec
 import pytest
@@ -60,14 +61,25 @@ def test_the_order_of_declaration_does_not_matter(order):
 
 
 def test_teardown_ignores_defaults_that_would_hold_it_back():
-    with DAG("d", default_args={"depends_on_past": True, "retries": 2, "trigger_rule": "all_success"}) as dag:
+    defaults = {"depends_on_past": True, "retries": 2, "trigger_rule": "all_success"}
+    with DAG(
+        "d", default_args=defaults | {"execution_timeout": timedelta(hours=1), "do_xcom_push": False}
+    ) as dag:
         TeardownOperator(task_id="down", cluster=provision())
+    assert (dag.get_task("down").execution_timeout, dag.get_task("up").do_xcom_push) == (None, True)
     down, result = map(as_scheduled(dag).get_task, ["down", "down_result"])
     assert [(task.depends_on_past, task.trigger_rule, task.retries) for task in (down, result)] == [
         (False, "all_done", 2),
         (False, "all_done", 3),
     ]
     assert (down.on_failure_fail_dagrun, result.on_failure_fail_dagrun) == (False, True)
+
+
+def test_a_sync_with_no_cluster_has_nothing_to_do_with_other_tasks():
+    with DAG("d") as dag:
+        EmptyOperator(task_id="other")
+        StorageSyncOperator(task_id="copy", source="s3://a", destination="s3://b", interval=60)
+    assert upstreams(dag) == {"other": set(), "copy": set()}
 
 
 def test_clusters_and_groups_keep_to_themselves():

@@ -2,6 +2,13 @@
 
 from tests.scheduler.run import WAIT
 
+MAKE_MODEL = "mkdir model; echo precious > model/weights"
+
+
+def assert_model_is_kept(run):
+    [folder] = run.cluster_folders()
+    assert [file.read_text() for file in folder.glob("*/sky_workdir/model/weights")] == ["precious\n"]
+
 
 def test_all_well_is_green_and_starts_what_follows(site):
     run = site.trigger("downstream")
@@ -72,20 +79,40 @@ def test_a_job_that_a_branch_skips_is_green(site):
 
 
 def test_a_download_that_a_branch_skips_is_green(site):
-    run = site.trigger("branch_before_download", "mkdir model; echo poor > model/weights", branch="other")
+    run = site.trigger("branch_before_download", MAKE_MODEL, branch="other")
     run.assert_ends("success")
     states = run.states()
     assert (states["job"], states["download"]) == ("success", "skipped")
 
 
+def test_a_download_that_a_short_circuit_skips_is_green(site):
+    run = site.trigger("short_circuit_before_download", MAKE_MODEL)
+    run.assert_ends("success")
+    assert run.states()["download"] == "skipped"
+
+
+def test_a_branch_does_not_explain_the_skip_of_a_download_that_joins_it(site):
+    run = site.trigger("join_before_download", MAKE_MODEL, branch="job")
+    run.wait_for("download", "scheduled")
+    run.mark_failed()
+    run.wait_for("teardown_result", "failed")
+    assert_model_is_kept(run)
+
+
+def test_an_interval_after_the_job_is_refused_and_loses_nothing(site):
+    run = site.trigger("interval_after_the_job", MAKE_MODEL)
+    assert run.wait() == "failed"
+    assert "Write late >> job" in run.errors("late")
+    assert_model_is_kept(run)
+
+
 def test_a_model_is_kept_until_its_download_succeeds(site):
     # A file lies where the download needs a folder.
-    run = site.trigger("download", 'mkdir model; echo precious > model/weights; touch "$MARKS/saved"')
+    run = site.trigger("download", f'{MAKE_MODEL}; touch "$MARKS/saved"')
     assert run.wait() == "failed"
     states = run.states()
     assert (states["job"], states["download"], states["teardown"]) == ("success", "failed", "failed")
-    [folder] = run.cluster_folders()
-    assert [file.read_text() for file in folder.glob("*/sky_workdir/model/weights")] == ["precious\n"]
+    assert_model_is_kept(run)
     assert "download" in run.errors("teardown")
 
     (run.marks / "saved").unlink()
