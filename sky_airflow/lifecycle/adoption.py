@@ -34,7 +34,7 @@ async def existing(site: Site, request: Request, alternatives: Sequence[Resource
 
 async def without_duplicates(site: Site, found: Sequence[Node], own: Sequence[Node] = ()) -> list[Node]:
     """One node for each rank. The older launch wins, which both sides of a race see alike at any moment."""
-    ranked = sorted({node.id: node for node in found}.values(), key=lambda node: (node.created, node.id))
+    ranked = sorted(nodes.distinct(found), key=lambda node: (node.created, node.id))
     kin = [node for node in ranked if _lineage(node) == _lineage(ranked[0])]
     winners = {node.rank: node for node in reversed(kin)}
     ours = {node.id for node in own}

@@ -18,10 +18,13 @@ Row = dict[str, Any]
 
 
 async def let_jobs_end(
-    attempt: Attempt, members: list[Node], is_leftover: Callable[[Row], bool]
+    attempt: Attempt, members: list[Node], is_leftover: Callable[[Row], bool], started: dict[str, list[int]]
 ) -> str | None:
     """End the leftovers and wait for all other jobs but services. Returns how a job of this run failed."""
     links = await nodes.links(attempt.site, members)
+    # Noted, since a job leaves no trace once its machine is gone.
+    owed: dict[str, list[int]] = attempt.done.setdefault("detached", dict(started))
+    lost: dict[str, int] = attempt.done.setdefault("lost", {})
     while True:
         listings = await together(link.ask("jobs.listing") for link in links)
         ranks: dict[str, list[tuple[Node, Row]]] = {}
@@ -32,7 +35,14 @@ async def let_jobs_end(
         live = [
             job_id for job_id in rows if any(row["state"] not in FINAL_STATES for _, row in ranks[job_id])
         ]
-        leftovers = [job_id for job_id in live if not rows[job_id]["detached"] and is_leftover(rows[job_id])]
+        for job_id in owed.keys() - attempt.done.keys():
+            if gone := set(owed[job_id]) - {node.rank for node, _ in ranks.get(job_id, ())}:
+                lost.setdefault(job_id, min(gone))
+        leftovers = [
+            job_id
+            for job_id in live
+            if job_id in lost or (not rows[job_id]["detached"] and is_leftover(rows[job_id]))
+        ]
         if leftovers:
             log.info("Ending what finished tasks left running: %s", ", ".join(leftovers))
             await together(link.ask("jobs.cancel", job_ids=leftovers) for link in links)
@@ -50,7 +60,11 @@ async def let_jobs_end(
         log.info("Waiting for job %s.", job_id)
         attempt.forget(job_id)
         its_nodes = tuple(node for node, _ in ranks[job_id])
+        if job_id in detached.values():
+            owed.setdefault(job_id, [node.rank for node in its_nodes])
         await attempt.wait(job_id, JobWait(nodes=its_nodes, job_id=job_id, reader=attempt.work, ours=False))
+    for job_id, rank in lost.items():
+        return f"The detached job {job_id} may not have finished: the machine of rank {rank} is gone."
     try:
         for job_id in detached.values():
             jobs.check(

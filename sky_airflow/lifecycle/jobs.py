@@ -1,26 +1,29 @@
 """Submitting a script to a cluster once, and making sense of how it ended."""
 
+import asyncio
 import json
 import logging
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from sky_airflow.clouds.site import Site
 from sky_airflow.lifecycle import grants, nodes, tools
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.telemetry import merged_charts
-from sky_airflow.lifecycle.watch import JobWait, State, went_wrong
-from sky_airflow.spec.cluster import Cluster, fingerprint
+from sky_airflow.lifecycle.watch import JobWait, State, blame, went_wrong
+from sky_airflow.spec.cluster import Cluster, Node, fingerprint
 from sky_airflow.spec.errors import InputError, JobFailed, NodeLost
 from sky_airflow.transport.threads import together
 
 log = logging.getLogger(__name__)
 
 _TAIL_LINES = 15
+_SHUTDOWN_S = 120
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ async def run_job(attempt: Attempt, cluster: Cluster, job: Job) -> Outcome:
             job_id=job_id, charts=charts, duration_s=Outcome(job_id, states).duration_s
         )
     if any(map(went_wrong, states)):
-        await _blame_the_machines(attempt, cluster, states)
+        await _blame_the_machines(attempt, cluster, job_id, states)
     for result in (state.get("result") or {} for state in states if job.module and state.get("exit_code")):
         if result.get("kind") == "input":
             raise InputError(result["error"])
@@ -89,9 +92,11 @@ async def run_job(attempt: Attempt, cluster: Cluster, job: Job) -> Outcome:
     return Outcome(job_id, states)
 
 
-async def is_submitted(attempt: Attempt, cluster: Cluster, kind: str) -> bool:
-    job_ids = [_job_id(attempt, cluster, kind)]
-    return not all(await nodes.ask_all(attempt.site, cluster.nodes, "marks.look", works=[], job_ids=job_ids))
+async def is_submitted(attempt: Attempt, cluster: Cluster, kinds: Iterable[str]) -> bool:
+    """Whether any node has any of this attempt's jobs of these kinds."""
+    job_ids = [_job_id(attempt, cluster, kind) for kind in kinds]
+    lacking = await nodes.ask_all(attempt.site, cluster.nodes, "marks.look", works=[], job_ids=job_ids)
+    return any(its != job_ids for its in lacking)
 
 
 def _job_id(attempt: Attempt, cluster: Cluster, kind: str) -> str:
@@ -99,7 +104,7 @@ def _job_id(attempt: Attempt, cluster: Cluster, kind: str) -> str:
     return f"{attempt.work}-{kind}.{attempt.id}-{fingerprint([node.id for node in cluster.nodes])[:4]}"
 
 
-async def _blame_the_machines(attempt: Attempt, cluster: Cluster, states: list[State]) -> None:
+async def _blame_the_machines(attempt: Attempt, cluster: Cluster, job_id: str, states: list[State]) -> None:
     """Raise NodeLost if the job failed because a machine was taken, which its scripts may notice first."""
     site, lifetime_s = attempt.site, cluster.request.max_lifetime_s
     if not nodes.can_power_off(site, cluster.nodes):
@@ -107,12 +112,18 @@ async def _blame_the_machines(attempt: Attempt, cluster: Cluster, states: list[S
     shut_down = [node for node, state in zip(cluster.nodes, states, strict=True) if state.get("rebooted")]
     if lifetime_s and any(time.time() >= node.created + lifetime_s for node in shut_down):
         raise JobFailed(f"The machines reached their max_lifetime of {lifetime_s:.0f} s and powered off.")
-    # A preempted machine shuts down first, and is listed as running for a while after.
-    await nodes.terminate(site, [node for node in shut_down if node.spot])
+    await together(_await_return(site, node, job_id) for node in shut_down if node.spot)
     alive = {node.id for node in await nodes.refresh(site, cluster.nodes) if not node.lost}
     for node in cluster.nodes:
         if node.id not in alive:
             raise NodeLost(f"Node {node.rank} ({node.machine_id} in {node.zone}) was taken away.")
+
+
+async def _await_return(site: Site, node: Node, job_id: str) -> None:
+    """A preemption and a reboot begin alike. The link raises NodeLost once the cloud says that it is gone."""
+    (link,), deadline = await nodes.links(site, [node]), time.monotonic() + _SHUTDOWN_S
+    while not await link.ask("jobs.predates_boot", job_id=job_id) and time.monotonic() < deadline:
+        await asyncio.sleep(1)
 
 
 def check(states: list[State], subject: str, ranks: Sequence[int]) -> None:
@@ -124,10 +135,7 @@ def check(states: list[State], subject: str, ranks: Sequence[int]) -> None:
     troubled = [(rank, state) for rank, state in zip(ranks, states, strict=True) if went_wrong(state)]
     if not troubled:
         return
-    # The ranks that we stopped, or that tripped over the first to fail, are not the cause.
-    rank, state = min(
-        troubled, key=lambda pair: (_BLAME.get(pair[1]["state"], 1), pair[1].get("ended", math.inf))
-    )
+    rank, state = min(troubled, key=lambda pair: blame(pair[1]))
     what = {
         "cancelled": "was cancelled",
         "timed_out": "ran past its execution_timeout and was stopped",
@@ -139,9 +147,6 @@ def check(states: list[State], subject: str, ranks: Sequence[int]) -> None:
     tail = [line.rpartition("\r")[2][:500] for line in re.split(r"\r*\n", state.get("tail", "").rstrip())]
     last_lines = "\nIts last lines:\n" + "\n".join(tail[-_TAIL_LINES:]) if any(tail) else ""
     raise JobFailed(f"{subject} {what} on rank {rank}{cause}.{last_lines}", state.get("exit_code"))
-
-
-_BLAME = {"lost": 0, "cancelled": 2}
 
 
 async def _submit(attempt: Attempt, cluster: Cluster, job: Job, job_id: str) -> None:
@@ -190,7 +195,7 @@ def _spec(attempt: Attempt, cluster: Cluster, job: Job, job_id: str, rank: int) 
         ],
         "service": bool(job.detach and job.ports),
         "ports": list(job.ports) if serves else [],
-        "timeout_s": None if job.detach else attempt.seconds_left(),
+        "timeout_s": attempt.seconds_left(),
         "once": receipt if job.skip_if_same is not None and script is not None else None,
         "module": job.module,
         "request": job.requests[rank] if job.module else None,

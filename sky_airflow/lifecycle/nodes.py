@@ -1,5 +1,6 @@
 """Finding a cluster's nodes and talking to all of them."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -7,10 +8,12 @@ from sky_airflow import clouds
 from sky_airflow.clouds.contract import Cloud
 from sky_airflow.clouds.site import Site
 from sky_airflow.spec.cluster import Node
-from sky_airflow.spec.errors import InputError
+from sky_airflow.spec.errors import HostsDown, InputError, SkyError
 from sky_airflow.spec.resources import Resources
 from sky_airflow.transport.link import Link
 from sky_airflow.transport.threads import together
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -44,17 +47,37 @@ async def find(
     unlisted: Literal["finish", "await"] | None = None,
 ) -> list[Node]:
     """Every node with this identity. `unlisted` says what to do about a launch that was cut short."""
-    distinct = {place.infra: place for place in places}.values()
-    found = []
+    places = {place.infra: place for place in places}.values()
+    found: list[Node] = []
+    problems: list[SkyError] = []
+
+    async def gather(search: Awaitable[list[Node]]) -> None:
+        try:
+            found.extend(await search)
+        except SkyError as error:
+            problems.append(error)
+
     if cluster_id and unlisted:
-        names = dict.fromkeys(str(place.cloud) for place in distinct)
-        found += await together(
-            clouds.named(name, site).find_unlisted(cluster_id, unlisted == "finish") for name in names
+        names = dict.fromkeys(str(place.cloud) for place in places)
+        await together(
+            gather(clouds.named(name, site).find_unlisted(cluster_id, unlisted == "finish")) for name in names
         )
-    found += await together(
-        clouds.named(str(place.cloud), site).find(cluster_id, place) for place in distinct
-    )
-    return sorted({node.id: node for nodes in found for node in nodes}.values(), key=lambda node: node.rank)
+    await together(gather(clouds.named(str(place.cloud), site).find(cluster_id, place)) for place in places)
+    members = sorted(distinct(found), key=lambda node: node.rank)
+    # A cluster is in one place, so trouble elsewhere hides none of it. A launch moves on from a dead pool.
+    whole = len(places) > 1 and members and len({node.rank for node in members}) >= members[0].cluster_size
+    for problem in problems:
+        if not (
+            whole or (isinstance(problem, HostsDown) and unlisted != "await" and len(problems) < len(places))
+        ):
+            raise problem
+        log.warning("Not every place could be searched. %s", problem)
+    return members
+
+
+def distinct(nodes: Iterable[Node]) -> list[Node]:
+    """Of two descriptions of one node, the later counts."""
+    return list({node.id: node for node in nodes}.values())
 
 
 def can_power_off(site: Site, nodes: Sequence[Node]) -> bool:

@@ -1,7 +1,6 @@
 """A cluster's jobs as people see them: each one once, however many ranks it has."""
 
 import asyncio
-import math
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from sky_airflow.clouds.site import Site
 from sky_airflow.lifecycle.nodes import ask_all, links
+from sky_airflow.lifecycle.watch import blame
 from sky_airflow.runner.job import FINAL_STATES
 from sky_airflow.runner.manifest import CHUNK_BYTES
 from sky_airflow.spec.cluster import Node, fingerprint
@@ -26,7 +26,6 @@ _LIVE = {
     "held": "queued",
     "ready": "queued",
 }
-_BLAME = {"lost": 0, "cancelled": 2, "succeeded": 3}
 
 
 async def jobs_of(site: Site, nodes: Sequence[Node]) -> list[Row]:
@@ -120,8 +119,7 @@ def _merged(parts: list[Row]) -> Row:
     head, states = parts[0], {part["state"] for part in parts}
     started = min((part["started"] for part in parts if part["started"]), default=None)
     if states <= set(FINAL_STATES):
-        # The ranks that were stopped, or that tripped over the first to fail, are not the cause.
-        cause = min(parts, key=lambda part: (_BLAME.get(part["state"], 1), part["ended"] or math.inf))
+        cause = min(parts, key=blame)
         state, exit_code = cause["state"], cause["exit_code"]
         ended = max((part["ended"] for part in parts if part["ended"]), default=started)
     else:

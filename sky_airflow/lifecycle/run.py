@@ -8,7 +8,7 @@ from typing import Any
 
 from sky_airflow.lifecycle import grants, nodes
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.jobs import Job, is_submitted, run_job
+from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.workdir import Source, send_workdir
 from sky_airflow.spec import gpus, units
 from sky_airflow.spec.cluster import Cluster
@@ -35,9 +35,8 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
     if not any(script and script.strip() for script in scripts):
         raise InputError("command is empty on every node, so there is nothing to run.")
     count = _gpu_count(cluster, wish)
-    # A job that is being rejoined may have changed its files, which must not be put back.
-    if wish.workdir and not await attempt.once("rejoining", lambda: is_submitted(attempt, cluster, "run")):
-        await send_workdir(attempt, cluster, wish.workdir, wish.secrets)
+    if wish.workdir:
+        await send_workdir(attempt, cluster, wish.workdir, wish.secrets, ["run"])
     job = Job(
         "run",
         scripts,
@@ -63,7 +62,12 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
         # A service makes nothing that later tasks could miss.
         "record": None
         if wish.detach and wish.ports
-        else {"job_id": outcome.job_id, "ranks": ranks, "result": outcome.states[0].get("result")},
+        else {
+            "job_id": outcome.job_id,
+            "ranks": ranks,
+            "detached": not ended,
+            "result": outcome.states[0].get("result"),
+        },
         "job_id": outcome.job_id,
         "exit_code": 0 if ended else None,
         "duration_s": outcome.duration_s if ended else None,

@@ -28,7 +28,9 @@ async def set_up(attempt: Attempt, cluster: Cluster, setup: Setup) -> dict[str, 
     scripts = {
         kind: for_each_node(command, cluster.ips, kind) for kind, command in commands.items() if command
     }
-    contents = await send_workdir(attempt, cluster, setup.workdir, setup.secrets) if setup.workdir else None
+    contents = (
+        await send_workdir(attempt, cluster, setup.workdir, setup.secrets, scripts) if setup.workdir else None
+    )
     # What post_setup does to one node usually concerns the others, and builds on setup.
     inputs = {"setup": [contents], "post_setup": [contents, scripts, [node.id for node in cluster.nodes]]}
     for kind, by_rank in scripts.items():

@@ -38,6 +38,8 @@ class Teardown:
     waived: Sequence[str] = ()
     #: Whether this run detached a job.
     detached: bool = False
+    #: The ranks of each such job that is known to have started, by its id.
+    detached_jobs: dict[str, list[int]] = field(default_factory=dict)
     #: Whether only the nodes can tell if all is saved: others have used them, or they upload by themselves.
     may_hold_more: bool = False
     linger_s: float = 0
@@ -50,24 +52,21 @@ async def tear_down(attempt: Attempt, wish: Teardown) -> dict[str, Any]:
     while True:
         members = await nodes.find(site, wish.cluster_id, wish.places, unlisted="await")
         missed = [node for node in wish.expected if node.id not in {member.id for member in members}]
-        members = list({node.id: node for node in members + await nodes.refresh(site, missed)}.values())
+        members = nodes.distinct(members + await nodes.refresh(site, missed))
         try:
             failure, unsaved = await _wind_down(attempt, members, wish)
             break
-        except (NodeLost, NodeStopped) as error:
+        except (NodeLost, NodeStopped):
             troubles = attempt.done["troubles"] = attempt.done.get("troubles", 0) + 1
             if troubles > len(members) + 1:
                 raise
-            if isinstance(error, NodeLost) and wish.detached:
-                attempt.done["lost"] = f"A detached job may not have finished. {error}"
             attempt.forget("wake")
     summary = {"machine_hours": round(sum(node.hours for node in members), 4), "cost_usd": cost_usd(members)}
-    failure = failure or attempt.done.get("lost")
     if unsaved:
         failure = await _keep(site, members, unsaved) or failure
         return {"removed": 0, "kept": len(members), **summary, "failure": failure}
     # Machines that are gone already may have left their key behind.
-    await nodes.terminate(site, list({node.id: node for node in [*missed, *members]}.values()))
+    await nodes.terminate(site, nodes.distinct([*missed, *members]))
     for name in {node.cluster_name for node in [*missed, *members]}:
         await in_thread(forget_name, site, name)
     cost = "" if summary["cost_usd"] is None else f", about ${summary['cost_usd']:.2f}"
@@ -100,7 +99,7 @@ async def _wind_down(
 ) -> tuple[str | None, list[tuple[Node, Row]]]:
     """Returns how a detached job failed, and the outputs that are not saved."""
     site, awake = attempt.site, await _worth_asking(attempt, members, wish)
-    failure = None if wish.force else await let_jobs_end(attempt, awake, wish.is_leftover)
+    failure = None if wish.force else await let_jobs_end(attempt, awake, wish.is_leftover, wish.detached_jobs)
     if wish.linger_s and awake and "linger" not in attempt.done:
         if "lingering" not in attempt.done:
             log.info("Lingering for %d s before the cluster goes.", wish.linger_s)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
@@ -144,3 +145,8 @@ _LIVE = ("starting", "held", "queued", "ready", "running")
 
 def went_wrong(state: State) -> bool:
     return bool(state.get("failing")) or (state["state"] in FINAL_STATES and state["state"] != "succeeded")
+
+
+def blame(state: State) -> tuple[int, float]:
+    """Least for the cause. The ranks that we stopped, or that tripped over the first to fail, are not it."""
+    return {"lost": 0, "cancelled": 2, "succeeded": 3}.get(state["state"], 1), state.get("ended") or math.inf

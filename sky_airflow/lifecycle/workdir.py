@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from sky_airflow.lifecycle import nodes
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.jobs import Job, run_job
+from sky_airflow.lifecycle.jobs import Job, is_submitted, run_job
 from sky_airflow.lifecycle.worker_copy import until_stable
+from sky_airflow.runner.mirror import split_keys
 from sky_airflow.spec.cluster import Cluster
 from sky_airflow.spec.errors import InputError, SourceChanged
 from sky_airflow.spec.sync import describe
@@ -44,32 +45,55 @@ else  # A short commit id cannot be fetched by name.
   commit=$(git rev-parse -q --verify "$SKY_GIT_REF^{commit}") ||
     { echo "There is no ref $SKY_GIT_REF."; exit 1; }
 fi
+undoes=$(git status --porcelain --untracked-files=no | grep -q . && echo true || echo false)
 git checkout -q --force --detach "$commit"
 git submodule -q update --init --recursive
 echo "Checked out $commit."
-echo "\"$commit\"" > "$SKY_RESULT"
+printf '{"commit": "%s", "undid_edits": %s}' "$commit" "$undoes" > "$SKY_RESULT"
 """
 
 
-async def send_workdir(attempt: Attempt, cluster: Cluster, source: Source, secrets: dict[str, str]) -> str:
-    """Returns a digest of the folder's contents, or the commit."""
+async def send_workdir(
+    attempt: Attempt, cluster: Cluster, source: Source, secrets: dict[str, str], kinds: Iterable[str]
+) -> str:
+    """Returns a digest of the folder's contents, or the commit. `kinds` are the jobs that will follow.
+
+    Where this undoes an edit, setup may have made it, and so is not skipped next time.
+    """
     if isinstance(source, Path):
         return await attempt.once(
-            "workdir", lambda: until_stable(lambda: _send_folder(attempt, cluster, source))
+            "workdir", lambda: until_stable(lambda: _send_folder(attempt, cluster, source, kinds))
         )
+    return await attempt.once("workdir", lambda: _check_out(attempt, cluster, source, secrets))
+
+
+async def _check_out(
+    attempt: Attempt, cluster: Cluster, source: Mapping[str, Any], secrets: dict[str, str]
+) -> str:
     job = Job("checkout", [_CHECKOUT] * len(cluster.nodes), _git_envs(source), secrets)
-    commits = {state["result"] for state in (await run_job(attempt, cluster, job)).states}
-    if len(commits) > 1:
+    results = [state["result"] for state in (await run_job(attempt, cluster, job)).states]
+    edited = [node for node, result in zip(cluster.nodes, results, strict=True) if result["undid_edits"]]
+    await nodes.ask_all(attempt.site, edited, "marks.forget_setups")
+    if len({result["commit"] for result in results}) > 1:
         raise SourceChanged("The ref moved while the nodes were fetching it.")
-    return commits.pop()
+    return results[0]["commit"]
 
 
-async def _send_folder(attempt: Attempt, cluster: Cluster, folder: Path) -> str:
+async def _send_folder(attempt: Attempt, cluster: Cluster, folder: Path, kinds: Iterable[str]) -> str:
     links = await nodes.links(attempt.site, cluster.nodes)
     targets = [Place(".", link) for link in links]
     # Connecting, reading the folder here and looking at it there all overlap.
-    surveys, workdir = await asyncio.gather(
-        together(target.do("survey", receipt=RECEIPT) for target in targets), in_thread(folders.read, folder)
+    surveys, rejoining, workdir = await asyncio.gather(
+        together(target.do("survey", receipt=RECEIPT) for target in targets),
+        is_submitted(attempt, cluster, kinds),
+        in_thread(folders.read, folder),
+    )
+    if rejoining:  # The job may have changed its files, which must not be put back.
+        return workdir.digest
+    await together(
+        link.ask("marks.forget_setups")
+        for link, survey in zip(links, surveys, strict=True)
+        if not workdir.outside_git.isdisjoint(split_keys(survey.value["touched"]))
     )
     for reason, paths in workdir.left_out.items():
         more = f" and {len(paths) - _NAMED_IN_LOG} more" if len(paths) > _NAMED_IN_LOG else ""

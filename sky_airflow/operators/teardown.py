@@ -14,7 +14,7 @@ from sky_airflow.operators.result import ResultOperator
 from sky_airflow.operators.run_states import RunStates
 from sky_airflow.operators.wiring import ProvisionId, beside, companions
 from sky_airflow.spec import units
-from sky_airflow.spec.errors import HostsDown, InputError
+from sky_airflow.spec.errors import Disconnected, HostsDown, InputError, Undefined
 from sky_airflow.spec.resources import Resources
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from sky_airflow.operators.turn import TaskAttempt
 
 _NEEDS_SUCCESS = (TriggerRule.ALL_SUCCESS, TriggerRule.NONE_FAILED, TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS)
+# These may come from default_args, and would hold a teardown back or cut it short.
+_UNHINDERED = {"depends_on_past": False, "wait_for_downstream": False, "execution_timeout": None}
 _STOPS_PROVISION_TOO = (InputError, AirflowFailException, TemplateError, XComNotFound)
 
 
@@ -43,8 +45,7 @@ class TeardownOperator(OnCluster):
     def __init__(
         self, *, linger: units.Duration | None = None, force: bool | str = False, **kwargs: Any
     ) -> None:
-        # These may come from default_args, and would hold back a teardown for an earlier run's sake.
-        super().__init__(**{**kwargs, "depends_on_past": False, "wait_for_downstream": False})
+        super().__init__(**{**kwargs, **_UNHINDERED})
         self.linger = linger
         self.force = force
         if self.has_dag() and not isinstance(self.cluster, ProvisionId):
@@ -82,9 +83,9 @@ class TeardownOperator(OnCluster):
         )
         try:
             summary = await tear_down(attempt, wish)
-        except HostsDown as error:
+        except (HostsDown, Undefined) as error:
             # If provision never reached them either, the address is wrong and retries will not mend it.
-            raise error if known else InputError(str(error)) from None
+            raise (Disconnected if known else InputError)(str(error)) from None
         failure = summary.pop("failure")
         attempt.report.update(summary, cluster_id=cluster_id)
         if failure:
@@ -141,6 +142,8 @@ class TeardownOperator(OnCluster):
         return cluster_id(attempt.site.settings.deployment, name, {}), name, [] if known else [Resources()]
 
     def _with_run_states(self, wish: "Teardown", attempt: "TaskAttempt", context: Any) -> "Teardown":
+        from sky_airflow.operators.records import records_before
+
         states, owner = RunStates(self, context["ti"]), attempt.owner
 
         def is_leftover(job: dict[str, Any]) -> bool:
@@ -157,6 +160,8 @@ class TeardownOperator(OnCluster):
                 pending[sync_key(owner, sync)] = path
         jobs = [task for task in companions(self) if task.operator_class.is_job]
         detached = any(is_set(job, "detach", context) and not is_service(job, context) for job in jobs)
+        # On a later try, machines that are gone may be our own doing.
+        records = records_before(self, context["ti"]) if detached and attempt.try_number == 1 else []
         uploading = any(
             is_set(sync, "interval", context) or "MOUNT" in str(argument(sync, "mode", context)).upper()
             for sync in syncs_beside(self)
@@ -169,6 +174,9 @@ class TeardownOperator(OnCluster):
             pending=pending,
             waived=waived,
             detached=detached,
+            detached_jobs={
+                record["job_id"]: record["ranks"] for _, record in records if record.get("detached")
+            },
             may_hold_more=wish.may_hold_more or uploading,
             linger_s=linger_s,
             force=force,

@@ -14,9 +14,12 @@ from . import wire
 from .node import NodeFolder
 
 _writing = threading.Lock()
+_frames = os.fdopen(os.dup(1), "wb")
 
 
 def main() -> None:
+    for stream in (1, 2):  # A stray warning would land among the frames.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     _send(wire.HELLO)
     threading.Thread(target=_beat, daemon=True).start()
     with contextlib.suppress(EOFError):
@@ -54,7 +57,7 @@ def _beat() -> None:
 def _send(frame: bytes) -> None:
     with _writing:
         try:
-            sys.stdout.buffer.write(frame)
-            sys.stdout.buffer.flush()
+            _frames.write(frame)
+            _frames.flush()
         except OSError:
             os._exit(0)

@@ -63,7 +63,11 @@ class Execution:
         )
         rerun.chmod(0o700)
         self.start_uploads()
-        bash = self._start(["bash", str(script)], {**envs, **self.secrets})
+        if self.spec.get("gang"):
+            envs[processes.GUEST_MARKER] = self.spec["id"]
+        # Its real path has the task's name, by which a script's `pkill -f train` would end its own bash.
+        nameless = f"/proc/{os.getpid()}/fd/{os.open(self.job.path, os.O_RDONLY)}/script.sh"
+        bash = self._start(["bash", nameless], {**envs, **self.secrets})
         if self.spec.get("kind") == "run":
             threading.Thread(target=self._sample, args=(devices, bash), daemon=True).start()
         return bash

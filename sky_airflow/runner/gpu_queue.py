@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 from . import files
 from .job import FINAL_STATES, Job
@@ -17,13 +18,14 @@ def take(folder: Path, job: Job, count: float, usable: list[int]) -> list[int] |
     path = folder / f"{os.uname().nodename}.json"
     with files.locked(path.with_suffix(".lock")):
         before = files.load(path).get("line", [])
-        line = [dict(place) for place in before if _is_active(Job(Path(place["job"])))]
+        if _waits_behind_another(before, job, usable):
+            return None
+        line = [dict(place) for place in before if _is_active(place)]
         mine = next((place for place in line if place["job"] == str(job.path)), None)
         if mine is None:
             mine = {"job": str(job.path), "count": count, "usable": usable, "devices": None}
             line.append(mine)
-        waiting_ahead = [place for place in line[: line.index(mine)] if place["devices"] is None]
-        if not any(set(place["usable"]) & set(usable) for place in waiting_ahead):
+        if not _waits_behind_another(line, job, usable):
             load = {
                 device: sum(min(1, place["count"]) for place in line if device in (place["devices"] or ()))
                 for device in usable
@@ -37,6 +39,17 @@ def take(folder: Path, job: Job, count: float, usable: list[int]) -> list[int] |
         return mine["devices"]
 
 
-def _is_active(job: Job) -> bool:
+def _waits_behind_another(line: list[dict[str, Any]], job: Job, usable: list[int]) -> bool:
+    """Asks only as many jobs as it must, since everyone in a long line does this all the time."""
+    paths = [place["job"] for place in line]
+    ahead = line[: paths.index(str(job.path))] if str(job.path) in paths else []
+    rivals = (
+        place for place in reversed(ahead) if place["devices"] is None and set(place["usable"]) & set(usable)
+    )
+    return any(map(_is_active, rivals))
+
+
+def _is_active(place: dict[str, Any]) -> bool:
+    job = Job(Path(place["job"]))
     # Asking for a dead supervisor's state also ends what it left on the GPU.
     return job.path.exists() and job.state()["state"] not in (*FINAL_STATES, "finishing")

@@ -68,12 +68,15 @@ class Job:
         state = self.saved_state()
         if state["state"] not in FINAL_STATES:
             processes.end_all(self.marker)
-            rebooted = self.spec.get("boot") != boot_id()
+            rebooted = self.predates_boot()
             cause = "the machine restarted" if rebooted else "the runner was killed"
             state = {**state, "state": "lost", "problem": cause, "rebooted": rebooted, "ended": time.time()}
             with contextlib.suppress(OSError):
                 files.save(self.path / "state.json", state)
         return state
+
+    def predates_boot(self) -> bool:
+        return self.spec.get("boot") != boot_id()
 
     def tell(self, order: str) -> None:
         (self.path / order).touch()

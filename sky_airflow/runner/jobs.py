@@ -12,8 +12,8 @@ from typing import Any
 
 from . import files
 from .job import FINAL_STATES, Job
-from .node import NodeFolder
-from .processes import runner_command
+from .node import NodeFolder, update
+from .processes import end_all, runner_command
 from .wire import Refusal, Reply
 
 READ_BYTES = 1 << 20
@@ -36,6 +36,8 @@ def submit(
     if (node.section("jobs") / spec["id"]).exists():
         return True
     supersede(node, spec["id"])
+    if node.record.get("state") == "stopped":  # Teardown kept it, and the reaper would take it.
+        update(node, {"state": "running", "stopped_at": None})
     if (node.path / "mounts").exists():
         from .mounts import restore
 
@@ -54,6 +56,10 @@ def supersede(node: NodeFolder, job_id: str) -> None:
     cancel(node, [attempt for attempt in attempts if attempt != job_id], leftovers=True)
 
 
+def predates_boot(node: NodeFolder, job_id: str) -> bool:
+    return _existing(node, job_id).predates_boot()
+
+
 def tell(node: NodeFolder, job_id: str, order: str) -> None:
     _existing(node, job_id).tell(order)
 
@@ -70,6 +76,8 @@ def cancel(node: NodeFolder, job_ids: list[str], leftovers: bool = False) -> Non
             job.wait_until_ended(leftovers)
         elif job.path.exists():
             job.state()
+            if leftovers and job.spec.get("gang"):  # What other ranks started here has no supervisor.
+                end_all(job.marker)
 
 
 def listing(node: NodeFolder) -> list[dict[str, Any]]:

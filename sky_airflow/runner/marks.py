@@ -19,6 +19,10 @@ def look(node: NodeFolder, works: list[str], job_ids: list[str]) -> list[str]:
     return jobs + [work for work in works if not _holds(node, files.load(node.section("marks") / work))]
 
 
+def forget_setups(node: NodeFolder) -> None:
+    files.remove_tree(node.section("setups"))
+
+
 def _holds(node: NodeFolder, mark: dict[str, Any]) -> bool:
     """A reboot can empty /tmp or a local disk. A copy that outlived one is left as jobs have made it."""
     if not mark.get("copied_to") or mark["boot"] == boot_id():

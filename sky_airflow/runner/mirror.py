@@ -22,6 +22,10 @@ def key_of(path: str, entry: list[Any]) -> str:
     return hashlib.sha256(what.encode(errors="surrogateescape")).hexdigest()[:KEY_CHARS]
 
 
+def split_keys(joined: str) -> set[str]:
+    return {joined[at : at + KEY_CHARS] for at in range(0, len(joined), KEY_CHARS)}
+
+
 def placed(receipt: str | None) -> dict[str, list[Any]]:
     return files.load(Path(receipt)).get("placed", {}) if receipt else {}
 

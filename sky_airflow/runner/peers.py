@@ -11,6 +11,7 @@ from typing import Any
 
 from . import files, watchdog
 from .node import NodeFolder
+from .processes import GUEST_MARKER
 
 _LOCAL_SSH = """given=("$@")
 skip_options() {
@@ -49,6 +50,7 @@ def introduce(node: NodeFolder, private_key: str, public_key: str, peers: list[d
         "".join(
             f"Host {peer['ip']} node-{rank}\n  HostName {peer['ip']}\n  Port {peer['port']}\n"
             f"  User {peer['user']}\n  HostKeyAlias node-{rank}\n  IdentitiesOnly yes\n"
+            f"  SendEnv {GUEST_MARKER}\n"
             f'  IdentityFile "{folder}/key"\n  UserKnownHostsFile "{folder}/known_hosts"\n'
             for rank, peer in enumerate(peers)
         )

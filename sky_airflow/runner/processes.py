@@ -12,6 +12,8 @@ import time
 from typing import Any, Callable
 
 MARKER = "SKY_JOB_MARKER"
+#: The job's id, for what it starts on other nodes. sshd commonly accepts no variables but LC_*.
+GUEST_MARKER = "LC_SKY_JOB"
 GRACE_S = 5
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -19,6 +21,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 def runner_command(module: str, *arguments: str) -> list[str]:
     """Runs the `main` of another module of this version of the runner."""
     return [sys.executable, "-IS", sys.path[0], module, *arguments]
+
+
+def hold_back_sigterm() -> None:
+    """It stays pending, so that its sender can be looked up. Call this before starting any thread."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def machine_is_shutting_down() -> bool:
+    """Whether init has told us to stop. Anyone else who did is ignored."""
+    told = signal.sigtimedwait([signal.SIGTERM], 0)
+    return told is not None and told.si_pid == 1
 
 
 class Child:
@@ -49,7 +63,12 @@ class Family:
 
     def spawn(self, argv: list[str], **options: Any) -> Child:
         with self._spawned:
-            child = Child(subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True, **options))
+            held = signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The child would inherit it.
+            try:
+                process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, held)
+            child = Child(process)
             self._children[child.process.pid] = child
             self.empty.clear()
             self._spawned.notify()
@@ -91,7 +110,7 @@ def end_all(marker: str, ancestor: int | None = None) -> list[int]:
 
 def _members(marker: str, known: set[int]) -> list[int]:
     """Parents come first: a script that saw its command end would go on to the next one."""
-    needle = f"{MARKER}={marker}\0".encode()
+    own, guest = f"{MARKER}={marker}\0".encode(), f"{GUEST_MARKER}={os.path.basename(marker)}\0".encode()
     children: dict[int, list[int]] = {}
     found = set()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -105,8 +124,9 @@ def _members(marker: str, known: set[int]) -> list[int]:
                 found.add(pid)
                 continue
             with open(f"/proc/{pid}/environ", "rb") as file:
-                if needle in file.read():
-                    found.add(pid)
+                variables = file.read()
+            if own in variables or (guest in variables and MARKER.encode() not in variables):
+                found.add(pid)
     unvisited = list(found)
     while unvisited:
         offspring = set(children.get(unvisited.pop(), ())) - found

@@ -175,7 +175,12 @@ def _holds(path: str, status: os.stat_result, entry: list[Any]) -> bool:
 def _extras(root: str, manifest: Manifest, wanted: Callable[[str], bool]) -> list[str]:
     extras = []
     for parent, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not name.startswith(STAGING_PREFIX)]
+        # Deleting through a mount would empty its bucket.
+        folders[:] = [
+            name
+            for name in folders
+            if not (name.startswith(STAGING_PREFIX) or os.path.ismount(f"{parent}/{name}"))
+        ]
         paths = (os.path.relpath(os.path.join(parent, name), root) for name in folders + names)
         extras += [path for path in paths if path not in manifest and wanted(path)]
     return extras

@@ -53,7 +53,7 @@ def fetch(tool: str, folder: Path, mirror: str | None, say: Callable[[str], None
     }
     file = release.file.format(**names)
     site = f"{mirror.rstrip('/')}/{tool}/{release.version}" if mirror else release.site.format(**names)
-    say(f"Installing {tool} {release.version} from {site.rpartition('@')[2]}.")
+    say(f"Installing {tool} {release.version} from {site}.")
     with urllib.request.urlopen(f"{site}/{release.checksums.format(file=file)}", timeout=30) as reply:
         rows = [line.split() for line in reply.read().decode(errors="replace").splitlines()]
     published = [row[0] for row in rows if row and (len(rows) == 1 or row[-1].lstrip("*./") == file)]

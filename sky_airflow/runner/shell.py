@@ -29,12 +29,13 @@ if [ -f ~/sky-env/bin/activate ] && [ -z "$VIRTUAL_ENV" ] && [ "${CONDA_DEFAULT_
   export VIRTUAL_ENV=~/sky-env PATH=~/sky-env/bin:$PATH
 fi
 while read -r _ _ name; do
-  case $name in
-    *conda*|*mamba*|module|ml|_module_raw) export -f "$name" ;;
-    _*) unset -f "$name" ;;
-  esac
+  case $name in *conda*|*mamba*|module|ml|_module_raw) export -f "$name" ;; esac
 done < <(declare -F)
-{ echo 'unset BASH_ENV; shopt -s extglob'; declare -f; alias; shopt -p expand_aliases; } >| "$0/functions.sh"
+{
+  echo 'unset BASH_ENV; shopt -s extglob'; umask -p
+  for limit in c l n s u v; do printf 'ulimit 2>&- -S%s ' $limit; ulimit -S$limit; done
+  declare -f; alias; shopt -p expand_aliases
+} >| "$0/functions.sh"
 command -p env -0 >| "$0/environment"
 """
 

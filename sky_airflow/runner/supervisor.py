@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import socket
 import sys
 import threading
@@ -31,6 +30,7 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     os.chdir("/")
+    processes.hold_back_sigterm()
     node = NodeFolder(request["node"])
     job = Job(node.section("jobs") / request["spec"]["id"])
     listener = _claim(
@@ -81,8 +81,6 @@ class Supervisor:
         self.log = Log(job.path / "log", list(secrets.values()), on_write=self.bell.ring)
         self.execution = Execution(node, job, secrets, self.log, on_exit=self.wake.set)
         self.deadline = time.monotonic() + (self.spec.get("timeout_s") or float("inf"))
-        self.shutting_down = False
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "shutting_down", True))
 
     def run(self) -> None:
         with contextlib.ExitStack() as held:
@@ -115,12 +113,13 @@ class Supervisor:
             self._publish(state="running", started=time.time(), standby=True)
             self._wait(lambda: self.job.was_told("release") or self._peers_have_succeeded())
             exit_code = 0
-        if exit_code and self.shutting_down:
+        # A script may well save its state and exit with 0 when it is told to stop.
+        if processes.machine_is_shutting_down():
             return {"state": "lost", "problem": "the machine shut down", "rebooted": True}
         if exit_code:
             return {"state": "failed", "exit_code": exit_code}
         if once:
-            files.save(receipt, once)
+            files.save(self.node.section("setups") / once["key"], once)
         return {"state": "succeeded", "exit_code": 0}
 
     def _peers_have_succeeded(self) -> bool:
@@ -244,5 +243,7 @@ class Supervisor:
 
     def _publish(self, **changes: Any) -> None:
         self.state.update(changes)
+        if self.spec.get("detached") and (self.state.get("serving") or self.state.get("standby")):
+            self.deadline = float("inf")  # Its task is over, and with it the task's timeout.
         files.save(self.job.path / "state.json", self.state)
         self.bell.ring()

@@ -72,8 +72,6 @@ def report(path: Path, action: Callable[[], Any]) -> None:
 
 def _sync(node: NodeFolder, request: dict[str, Any]) -> dict[str, Any]:
     source, destination, since = end(node, request["source"]), end(node, request["destination"]), time.time()
-    if not destination.grant:
-        nodes.make_room(destination.path)
     moved = transfer(program(node), source, destination, say=say, **request["options"])
     if not source.grant:
         unsaved.mark_saved(node, source.path, since, request["options"].get("patterns"))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, TypeVar
 
+from .node import make_room
 from .patterns import Patterns, matcher
 from .transfer_bucket import Bucket, is_plain
 from .transfer_calls import PARTIAL, Hiccup, Mismatch, call
@@ -153,6 +154,7 @@ class _Copy:
                 doomed = set()
         elif pending:
             if isinstance(destination, Folder):
+                make_room(os.path.dirname(destination.root) if "" in pending else destination.root)
                 destination.make_way(pending, present, doomed)
             self.sent.update(pending)
             self._send(source, pending, None)

@@ -180,10 +180,10 @@ class Folder:
             prefix = folders.pop()
             with contextlib.suppress(FileNotFoundError), os.scandir(self.path(prefix)) as children:
                 for child in children:
-                    if child.is_dir(follow_symlinks=False):
-                        folders.append(prefix + child.name + "/")
-                    else:
+                    if not child.is_dir(follow_symlinks=False):
                         found.append(prefix + child.name)
+                    elif not os.path.ismount(child):  # Deleting through a mount would empty its bucket.
+                        folders.append(prefix + child.name + "/")
         return found
 
     def _remove_partials(self, incoming: Entries) -> None:

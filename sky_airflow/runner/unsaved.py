@@ -50,13 +50,15 @@ def has_files(path: str, patterns: Patterns | None, since: float = 0) -> bool:
     since, wanted = since - 0.02, matcher(patterns)
     if os.path.isfile(path):
         return os.stat(path).st_ctime >= since
-    for parent, folders, names in os.walk(path):
+    errors: list[OSError] = []
+    for parent, folders, names in os.walk(path, onerror=errors.append):
         for name in names + [folder for folder in folders if os.path.islink(os.path.join(parent, folder))]:
             file = os.path.join(parent, name)
             with contextlib.suppress(FileNotFoundError):
                 if wanted(os.path.relpath(file, path)) and os.lstat(file).st_ctime >= since:
                     return True
-    return False
+    # A folder that we may not read, such as one that a container wrote, may hold anything.
+    return any(isinstance(error, PermissionError) for error in errors)
 
 
 def _receipt(node: NodeFolder, path: str, patterns: Patterns | None) -> Path:

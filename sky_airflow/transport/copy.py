@@ -9,7 +9,7 @@ from typing import Any
 
 from sky_airflow.runner import copying
 from sky_airflow.runner.manifest import CHUNK_BYTES, DIGEST_CHARS, Manifest
-from sky_airflow.runner.mirror import KEY_CHARS
+from sky_airflow.runner.mirror import split_keys
 from sky_airflow.runner.patterns import Patterns
 from sky_airflow.runner.wire import Refusal, Reply
 from sky_airflow.spec.errors import InputError, SkyError, SourceChanged
@@ -77,10 +77,7 @@ async def mirror(
     token: str,
 ) -> Moved:
     """As `copy`, for a destination that remembers what it was sent. `held` is its answer to `survey`."""
-    intact, touched = (
-        {text[at : at + KEY_CHARS] for at in range(0, len(text), KEY_CHARS)}
-        for text in (held["intact"], held["touched"])
-    )
+    intact, touched = split_keys(held["intact"]), split_keys(held["touched"])
     different = {path: manifest[path] for path, key in keys.items() if key not in intact}
     dropped = list((intact | touched).difference(keys.values()))
     if not (different or dropped):

@@ -7,10 +7,9 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from sky_airflow.runner.manifest import Manifest, digest, scan
 from sky_airflow.runner.mirror import key_of
+from sky_airflow.runner.patterns import IgnoreFile
 from sky_airflow.runner.wire import Refusal
 from sky_airflow.spec.errors import InputError
 
@@ -32,8 +31,12 @@ class Workdir:
     left_out: dict[str, list[str]] = field(default_factory=dict)
 
     keys: dict[str, str] = field(default_factory=dict)
-    #: Of what a setup script could depend on: not dates, which every checkout changes, nor .git.
-    digest: str = ""
+    #: The keys of what a setup script could depend on. Every git command changes .git.
+    outside_git: set[str] = field(default_factory=set)
+
+    @property
+    def digest(self) -> str:
+        return digest("".join(sorted(self.outside_git)).encode())
 
 
 def read(folder: Path) -> Workdir:
@@ -70,12 +73,11 @@ def read(folder: Path) -> Workdir:
             if clean != text:
                 workdir.manifest[path] = ["text", entry[1], clean]
     workdir.keys = {path: key_of(path, entry) for path, entry in workdir.manifest.items()}
-    outside_git = sorted(key for path, key in workdir.keys.items() if "/.git/" not in f"/{path}/")
-    workdir.digest = digest("".join(outside_git).encode())
+    workdir.outside_git = {key for path, key in workdir.keys.items() if "/.git/" not in f"/{path}/"}
     return workdir
 
 
-_Layer = tuple[str, GitIgnoreSpec, str]  # The folder that its patterns start at, the patterns, their file.
+_Layer = tuple[str, IgnoreFile, str]  # The folder that its patterns start at, the patterns, their file.
 
 
 class _Rules:
@@ -115,7 +117,7 @@ class _Rules:
 
     def _matching_file(self, path: str, is_folder: bool) -> str | None:
         for base, patterns, name in reversed(self._layers_of(os.path.dirname(path))):
-            verdict = patterns.check_file(path[len(base) :] + "/" * is_folder).include
+            verdict = patterns.ignores(path[len(base) :], is_folder)
             if verdict is not None:
                 return name if verdict else None
         return None
@@ -132,8 +134,8 @@ class _Rules:
                     self._note_tracked(base)
             for name in names:
                 if (file := self._top / base / name).is_file():
-                    lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
-                    layers.append((base, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)), base + name))
+                    text = file.read_text("utf-8-sig", "surrogateescape")
+                    layers.append((base, IgnoreFile(text), base + name))
             self._layers[folder] = layers
         return self._layers[folder]
 
@@ -155,8 +157,3 @@ class _Rules:
             )[:-1]:
                 path = Path(base + os.fsdecode(name))
                 self._tracked.update(map(str, (path, *path.parents)))
-
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over these two mistakes, where pathspec raises."""
-    return line.strip() != "!" and (len(line) - len(line.rstrip("\\"))) % 2 == 0

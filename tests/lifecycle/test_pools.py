@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from sky_airflow import Resources
 from sky_airflow.spec.errors import HostsDown, InputError
 from tests.rig.site import Driver, PlainSite, endpoint
 from tests.rig.sshd import Sshd, free_port
@@ -71,6 +72,13 @@ def test_a_host_that_is_down_is_passed_over_but_never_taken_for_clean(lab, sshd,
     with pytest.raises(InputError, match=r"a: .* cannot be reached"):
         Driver(lab, "ssh/lab", 2, name="pair").provision()
     assert clusters_on(other) == []
+
+
+def test_a_pool_that_is_down_holds_up_no_cluster_elsewhere(lab, sshd, other):
+    sshd.stop()
+    driver = Driver(lab, hardware=[Resources("ssh/a"), Resources("ssh/b")], request={"ordered": True})
+    assert driver.provision().nodes[0].host == "b"
+    assert (driver.tear_down()["removed"], clusters_on(other)) == (1, [])
 
 
 @pytest.mark.parametrize(

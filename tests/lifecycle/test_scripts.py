@@ -107,6 +107,20 @@ def test_a_start_up_file_cannot_break_a_job(local, bashrc):
         local.run("echo ran; exit 4")
 
 
+def test_a_start_up_files_helpers_limits_and_mask_are_kept(local, printed):
+    (local.home() / ".bashrc").write_text(
+        '__go() { builtin cd "$@"; }; cd() { __go "$@"; }; ulimit -Sn 777; umask 027'
+    )
+    local.run("cd /usr; pwd; ulimit -n; umask")
+    assert printed == ["/usr", "777", "0027"]
+
+
+def test_the_tasks_name_is_not_among_the_arguments_of_its_bash(local, printed):
+    """Or `pkill -f tensorboard` would end the script that is about to start one."""
+    local.run("tr '\\0' ' ' < /proc/$$/cmdline", local.attempt("tensorboard"))
+    assert printed[0].startswith("bash ") and "tensorboard" not in printed[0]
+
+
 def test_a_start_up_file_that_hangs_is_given_up_on(tmp_path, monkeypatch):
     code = (
         "import pathlib, sys; from sky_airflow.runner import processes, shell; shell.START_UP_LIMIT_S = 0.3;"

@@ -2,9 +2,14 @@
 
 import asyncio
 import subprocess
+import time
+from unittest.mock import patch
 
+import psutil
 import pytest
 
+from sky_airflow.lifecycle import nodes
+from sky_airflow.lifecycle.teardown import Teardown, tear_down
 from sky_airflow.spec.errors import InputError, JobFailed
 from sky_airflow.transport.keys import Key
 from tests.rig.site import Driver, PlainSite, endpoint
@@ -139,6 +144,44 @@ def test_the_ranks_of_a_detached_job_end_together_with_nobody_watching(lab, infr
     with Driver(lab, infra, 2) as driver:
         driver.run(lambda rank, ips: scripts[rank], detach=True)
         wait_until(lambda: [rows[0]["state"] for rows in driver.ask("jobs.listing")] == states, interval=0.3)
+
+
+@pytest.mark.parametrize("during", [False, True], ids=["before-teardown", "during-teardown"])
+def test_a_detached_job_that_loses_a_node_is_stopped_and_reported(trio, during):
+    job_id = trio.run("sleep 600", detach=True)["job_id"]
+
+    async def give_up(step, wait):
+        raise KeyError(step)
+
+    attempt, places = trio.attempt(), trio.request.hardware
+    wish = Teardown(
+        trio.request.id, places, is_leftover=bool, detached_jobs={} if during else {job_id: [0, 1, 2]}
+    )
+    if during:  # As when it is deferred.
+        with patch.object(attempt, "_wait", give_up), pytest.raises(KeyError):
+            asyncio.run(tear_down(attempt, wish))
+    asyncio.run(nodes.terminate(trio.site, trio.cluster.nodes[1:2]))
+    summary = asyncio.run(tear_down(attempt, wish))
+    assert (summary["removed"], "the machine of rank 1 is gone" in summary["failure"]) == (2, True)
+
+
+def test_a_timeout_ends_a_detached_jobs_wait_for_gpus_and_not_the_job(lab):
+    with Driver(lab, "ssh/a", accelerators="L4:2") as driver:
+        driver.run("sleep 600", driver.attempt(deadline=time.time() + 3), detach=True)
+        with pytest.raises(JobFailed, match="execution_timeout"):
+            driver.run("true", driver.attempt(deadline=time.time() + 4), detach=True)
+        assert [job["state"] for job in driver.ask("jobs.listing")[0]] == ["running", "timed_out"]
+
+
+def test_what_a_rank_starts_on_another_node_ends_with_the_job(lab, tmp_path):
+    file = tmp_path / "pid"
+    script = (
+        f"ssh node-1 'echo $$ > {file}; exec sleep 600' & until [ -s {file} ]; do sleep 0.1; done; exit 1"
+    )
+    with Driver(lab, "ssh/ab", 2) as driver:
+        with pytest.raises(JobFailed, match="exit code 1 on rank 0"):
+            driver.run(lambda rank, ips: None if rank else script)
+        wait_until(lambda: not psutil.pid_exists(int(file.read_text())), 5)
 
 
 def test_pool_nodes_and_named_people_can_log_in_until_teardown(lab, tmp_path, printed):

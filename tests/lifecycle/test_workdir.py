@@ -4,8 +4,11 @@ import os
 import subprocess
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from sky_airflow.spec.errors import InputError, JobFailed
+from sky_airflow.transport.workdir import read
 
 
 def git(folder, *arguments):
@@ -60,6 +63,52 @@ def test_it_holds_what_git_lists_with_modes_and_links(local, repo, caplog):
     assert os.readlink(local.workdir() / "link") == "/nowhere"
     assert (local.home() / "head").read_text() == git(repo, "rev-parse", "HEAD")
     assert "Left out for .gitignore: a.log, data/big, top" in caplog.text
+
+
+PIECES = [
+    "*",
+    "*",
+    "?",
+    "a",
+    "b",
+    ".py",
+    "[a-c]",
+    "[!a]",
+    "[c-a]",
+    "[[:digit:]]",
+    "[",
+    "\\#d",
+    "\\[a]",
+    "e f",
+    "c",
+]
+SEGMENTS = st.just("**") | st.lists(st.sampled_from(PIECES), min_size=1, max_size=2).map("".join).filter(
+    "**".__ne__
+)
+RULES = st.tuples(
+    st.sampled_from(["", "", "!", "/", "!/", "#"]),
+    st.lists(SEGMENTS, min_size=1, max_size=3).map("/".join),
+    st.sampled_from(["", "", "/", " ", "\r", "\\"]),
+).map("".join)
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    folder, names = tmp_path_factory.mktemp("tree"), ["a", "ab", "a.py", "c1", "#d", "e f", "[a]"]
+    write(folder, {top + name: "" for top in ("", "b/", "c/", "b/b/", "b/c/b/") for name in names})
+    git(folder, "init")
+    return folder
+
+
+@settings(max_examples=300)
+@given(rules=st.lists(RULES, min_size=1, max_size=4))
+@example(rules=["*", "!*/", "!*.py"])
+@example(rules=["b/**", "!b/a"])
+@example(rules=["b/**/"])
+def test_any_ignore_file_is_read_as_git_reads_it(tree, rules):
+    (tree / ".gitignore").write_text("\n".join(rules) + "\n")
+    sent = [path for path, entry in read(tree).manifest.items() if entry[0] != "dir" and ".git/" not in path]
+    assert sorted(sent) == sorted(git(tree, "ls-files", "-zo", "--exclude-standard").split("\0")[:-1])
 
 
 def test_a_subfolder_obeys_the_repositorys_rules_unless_they_hide_all_of_it(local, repo):
@@ -137,6 +186,13 @@ def test_setup_is_skipped_only_when_script_envs_and_contents_already_succeeded(l
             local.set_up("false")
 
 
+@pytest.mark.parametrize("from_git", [False, True])
+def test_a_setup_whose_edits_a_sync_undid_runs_again(local, repo, from_git):
+    for _ in range(2):
+        local.set_up("sed -i s/v1/patched/ train.py", workdir={"url": str(repo)} if from_git else repo)
+        assert (local.workdir() / "train.py").read_text() == "patched"
+
+
 def test_post_setup_waits_for_every_node(trio, tmp_path):
     script = f"sleep 0.$((SKYPILOT_SETUP_NODE_RANK * 3)); echo >> {tmp_path}/done"
     trio.set_up(script, post_setup=lambda ips: {ips[0]: f"wc -l < {tmp_path}/done > seen"})
@@ -162,10 +218,11 @@ def test_a_missing_folder_is_named(local, tmp_path):
         local.set_up("true", workdir=tmp_path / "typo")
 
 
-def test_rejoining_a_job_leaves_its_files_alone(local, repo):
+@pytest.mark.parametrize("phase", ["run", "set_up"])
+def test_rejoining_a_job_leaves_its_files_alone(local, repo, phase):
     first = local.attempt()
     for attempt in (first, local.attempt(first.work, id=first.id, try_number=2)):
-        local.run("echo -n trained > train.py", attempt, workdir=repo)
+        getattr(local, phase)("echo -n trained > train.py", attempt, workdir=repo)
     assert (local.workdir() / "train.py").read_text() == "trained"
 
 

@@ -1,10 +1,13 @@
 """Data between the worker and the nodes, and what teardown does about data that was not saved."""
 
+import asyncio
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
+from sky_airflow.lifecycle.reaper import reap
 from sky_airflow.runner import manifest, receive
 from sky_airflow.runner.wire import Refusal
 from sky_airflow.spec.errors import InputError, SourceChanged
@@ -128,6 +131,18 @@ def test_a_failed_jobs_checkpoint_is_kept_without_failing_teardown(local):
     with pytest.raises(Exception, match="exit code 1"):
         local.run("mkdir model; echo w > model/w; false", outputs=MODEL)
     assert local.tear_down().items() >= {"removed": 0, "kept": 1, "failure": None}.items()
+
+
+@pytest.mark.parametrize("used_again", [False, True])
+def test_the_reaper_takes_a_kept_cluster_unless_a_job_has_used_it_since(local, used_again):
+    with pytest.raises(Exception, match="exit code 1"):
+        local.run("touch model; false", outputs=MODEL)
+    assert local.tear_down()["kept"] == 1
+    if used_again:
+        local.run("sleep 600", detach=True)
+    local.site.settings = replace(local.site.settings, reap_after=0)
+    asyncio.run(reap(local.site, local.request.hardware))
+    assert local.workdir().exists() == used_again
 
 
 @pytest.mark.parametrize(("script", "options"), [("mkdir model", {}), ("touch model", {"waived": ["save"]})])

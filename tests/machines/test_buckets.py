@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from sky_airflow.runner.releases import RELEASES
-from sky_airflow.spec.errors import JobFailed
+from sky_airflow.spec.errors import InputError, JobFailed
 from tests.rig.site import Driver
 from tests.rig.waiting import wait_until
 
@@ -43,6 +43,40 @@ def test_mounts_at_root_paths_take_last_writes_and_survive_a_reboot(fake, site, 
         wait_until(machine.path("/home/ubuntu/sky_workdir/done").exists)
         assert driver.tear_down(may_hold_more=True)["removed"] == 1
     assert s3.objects(out) == {"run/log": b"inputinput more", "run/again": b"input", "run/late": b"late"}
+
+
+@pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="FUSE is not available")
+def test_delete_stops_at_a_mount(site, reachable, s3, tmp_path):
+    mounted, code = s3.new_bucket(), s3.new_bucket()
+    s3.put(mounted, "precious", b"1")
+    s3.put(code, "train.py", b"2")
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "train.py").write_text("3")
+    with Driver(site, "gcp") as driver:
+        driver.sync(f"s3://{mounted}", "data", mode="MOUNT")
+        for source in (f"s3://{code}", tmp_path / "code"):
+            driver.run("touch stale")
+            driver.sync(source, ".", delete=True)
+            driver.run("test ! -e stale")
+    assert s3.objects(mounted) == {"precious": b"1"}
+
+
+def test_a_single_object_keeps_its_name_below_a_folder_of_roots(site, reachable, s3):
+    bucket = s3.new_bucket()
+    s3.put(bucket, "weights", b"1")
+    with Driver(site, "gcp") as driver:
+        driver.sync(f"s3://{bucket}/weights", "/models/best.bin")
+        driver.run("test -f /models/best.bin")
+        with pytest.raises(InputError, match="not permitted"):
+            driver.sync(f"s3://{bucket}/weights", "/usr/best.bin")
+        driver.run("test ! -e /usr/best.bin")
+
+
+def test_an_output_that_the_login_cannot_read_is_not_taken_for_empty(site):
+    outputs = [{"sync": "save", "task": "save", "path": "model", "all_nodes": False}]
+    with Driver(site, "gcp") as driver:
+        driver.run("mkdir -p model/final; touch model/final/weights; chmod 0 model/final", outputs=outputs)
+        assert driver.tear_down(pending={"save": "model"})["kept"] == 1
 
 
 def test_with_no_rclone_on_the_worker_the_node_installs_the_release(

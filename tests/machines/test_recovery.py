@@ -143,9 +143,10 @@ def test_an_earlier_job_is_not_replayed(fake, site, tmp_path):
         assert len(fake.history) == 1
 
 
-def test_a_reboot_fails_the_job_and_the_next_one_has_its_data_back(fake, site, tmp_path):
+@pytest.mark.parametrize("use_spot", [False, True])
+def test_a_reboot_fails_the_job_and_the_next_one_has_its_data_back(fake, site, tmp_path, use_spot):
     (tmp_path / "in").write_text("x")
-    with Driver(site, "gcp") as driver:
+    with Driver(site, "gcp", use_spot=use_spot) as driver:
         driver.recovers = True
         driver.sync(tmp_path / "in", "/tmp/data/")
         machine = fake.instances()[0].machine
@@ -155,7 +156,7 @@ def test_a_reboot_fails_the_job_and_the_next_one_has_its_data_back(fake, site, t
             machine.reboot()
 
         with meanwhile(reboot), pytest.raises(JobFailed, match="was lost on rank 0: the machine"):
-            driver.run("rm -r /tmp/data; touch /tmp/waiting; sleep 600")
+            driver.run("trap 'exit 0' TERM; rm -r /tmp/data; touch /tmp/waiting; sleep 600 & wait")
         assert driver.run("test -e /tmp/data/in")["exit_code"] == 0
         assert len(fake.history) == 1
 

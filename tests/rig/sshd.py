@@ -96,6 +96,7 @@ class Sshd:
             "StrictModes": "no",  # The keys lie below a world-writable temporary folder.
             "PasswordAuthentication": "no",
             "KbdInteractiveAuthentication": "no",
+            "AcceptEnv": "LANG LC_*",  # As on Debian and Ubuntu.
             "PermitUserRC": "no",
             # sshd takes both HOME and the first folder from the password file.
             "SetEnv": f'"HOME={self.home}"',

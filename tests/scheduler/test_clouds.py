@@ -31,8 +31,8 @@ def test_a_named_cluster_powers_off_wakes_for_another_dag_and_is_taken_down_by_h
     made = site.trigger("make_named", infra="gcp/us-east1", name="Shared box", idle="15s")
     assert made.wait() == "success", made.report()
     [instance] = made.machines()
-    instance.machine.run("echo 41 > sky_workdir/kept", user="ubuntu")
     poll(lambda: instance.state == "stopped", "the idle machine to power off")
+    instance.machine.path("/home/ubuntu/sky_workdir/kept").write_text("41")
 
     [row] = [
         row for row in json.loads(site.command("status", "--json").stdout) if row["name"] == "Shared box"

@@ -10,7 +10,8 @@ from sky_airflow.spec.cluster import Request
 from sky_airflow.transport.keys import Key
 
 _SCRIPT = """#!/bin/sh
-mkdir -p {folder} /usr/local/sbin /etc/systemd/system
+mkdir -p {folder} /usr/local/sbin /etc/systemd/system /etc/tmpfiles.d
+echo 'd /tmp 1777 root root -' > /etc/tmpfiles.d/tmp.conf
 (echo '#!/usr/bin/python3 -I'; echo {source} | base64 -d | gzip -d) > {program}
 chmod 755 {program}
 cat > /etc/systemd/system/sky-watchdog.service <<END
@@ -32,7 +33,10 @@ systemctl start --no-block sky-watchdog.service
 
 
 def boot_script(request: Request) -> str:
-    """Arms the watchdog, so that even a machine that Airflow never reaches powers off."""
+    """Arms the watchdog, so that even a machine that Airflow never reaches powers off.
+
+    It also keeps Ubuntu from emptying /tmp at boot, since an output may wait there on a stopped machine.
+    """
     return _SCRIPT.format(
         folder=watchdog.FOLDER,
         program=watchdog.PROGRAM,

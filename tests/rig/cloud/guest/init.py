@@ -27,6 +27,7 @@ def main():
     mounts.enter(orders)
     socket.sethostname(orders["hostname"])
     Path("/run/guest/gpus").write_text(json.dumps(orders["gpus"]))
+    signal.signal(signal.SIGUSR1, tell_all_to_stop)
     # The work is done in a child, so that reaping orphans takes no exit status from it.
     manager = os.fork()
     if not manager:
@@ -34,6 +35,12 @@ def main():
     while (ended := os.wait())[0] != manager:
         pass
     os._exit(os.waitstatus_to_exitcode(ended[1]))
+
+
+def tell_all_to_stop(*_):
+    """As under systemd, the signal comes from the first process."""
+    os.kill(-1, signal.SIGTERM)
+    os.kill(-1, signal.SIGCONT)
 
 
 class Manager:
@@ -82,9 +89,7 @@ class Manager:
             return
         self.services.close()
         time.sleep(0.05)  # Lets the command that asked for it return.
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(-1, signal.SIGTERM)
-            os.kill(-1, signal.SIGCONT)
+        os.kill(1, signal.SIGUSR1)
         deadline = time.monotonic() + GRACE_S
         while sum(name.isdigit() for name in os.listdir("/proc")) > 2 and time.monotonic() < deadline:
             time.sleep(0.01)
