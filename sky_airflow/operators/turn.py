@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from sky_airflow.operators.phase import Phase
 
 SUMMARY_KEY = "sky_summary"
-_ATTEMPT_KEY = "sky_attempt"
 _NOISY = ("botocore", "boto3", "google", "urllib3", "httpx", "airflow.task.hooks", "airflow.providers")
 
 
@@ -67,6 +66,8 @@ class Turn:
     def __init__(self, phase: "Phase", context: Any, rejoin: bool) -> None:
         self.phase, self.context, self.ti = phase, context, context["ti"]
         self._may_rejoin = rejoin or self.ti.try_number > 1
+        # Only some ways of clearing a task wipe its state store, but all raise max_tries.
+        self._attempt_key = f"sky_attempt_{self.ti.max_tries}"
         self._outcome: Future[Any] | None = None
 
     def take(
@@ -130,13 +131,13 @@ class Turn:
         )
 
     def _attempt_id(self) -> str:
-        """Stored before anything is submitted. It outlives a dead worker, and clearing the task wipes it."""
+        """Stored before anything is submitted. It outlives a dead worker, but not the task's clearing."""
         if not self.phase.runs_jobs:
             return new_attempt_id()
         store = self.context["task_state_store"]
-        known = store.get(_ATTEMPT_KEY) if self._may_rejoin else None
+        known = store.get(self._attempt_key) if self._may_rejoin else None
         if not known:
-            store.set(_ATTEMPT_KEY, known := new_attempt_id())
+            store.set(self._attempt_key, known := new_attempt_id())
         return known
 
     def _drive(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -192,7 +193,7 @@ class Turn:
             self.ti.xcom_push("exit_code", error.exit_code)
         # Last, so that a retry after an outage above finds the ended job and starts no new one.
         if job_over and self.phase.runs_jobs:
-            self.context["task_state_store"].delete(_ATTEMPT_KEY)
+            self.context["task_state_store"].delete(self._attempt_key)
         if isinstance(error, errors.SkyError):
             return (AirflowFailException if final else AirflowException)(str(error))
         if final:

@@ -85,7 +85,9 @@ class DagRun:
         return "\n".join(f"{error['exc_type']}: {error['exc_value']}" for error in errors)
 
     def clear(self, task_id):
-        """Clear a task and those downstream, as the UI does by default."""
+        """Clear a task and those downstream, as the UI does by default. With None, the whole run."""
+        if task_id is None:
+            return self.airflow.api("POST", f"{self._path}/clear", json={"dry_run": False})
         body = {"dag_run_id": self.run_id, "task_ids": [task_id], "include_downstream": True}
         body.update(dry_run=False, only_failed=False)
         self.airflow.api("POST", f"/dags/{self.dag_id}/clearTaskInstances", json=body)

@@ -40,12 +40,14 @@ def assert_ends_before_teardown(run):
     assert run.starts() == 1
 
 
-@pytest.mark.parametrize("dag_id", ["deferred_ssh", "blocking_local"])
-def test_clearing_ends_the_old_job_before_the_new_one_starts(site, dag_id):
+@pytest.mark.parametrize(
+    ("dag_id", "task_id"), [("deferred_ssh", "job"), ("blocking_local", "job"), ("deferred_local", None)]
+)
+def test_clearing_ends_the_old_job_before_the_new_one_starts(site, dag_id, task_id):
     run = start_stubborn_job(site, dag_id)
     wait_until_watched(run)
     run.release("second")
-    run.clear("job")
+    run.clear(task_id)
     run.assert_ends("success")
     assert run.starts() == 2
     assert not run.marked("overlap")
