@@ -12,9 +12,9 @@ import psycopg
 import pytest
 
 from tests.deploy.compose import SERVICES, Compose
-from tests.faults.services import Postgres
 from tests.rig.airflow import DagRun, poll
 from tests.rig.cloud import isolation
+from tests.rig.services import Postgres
 
 pytestmark = pytest.mark.skipif(
     bool(isolation.obstacle), reason=f"Its fixed ports need a network of their own: {isolation.obstacle}"

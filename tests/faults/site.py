@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.faults.deployment import Deployment
-from tests.faults.services import Postgres, Redis
 from tests.rig.airflow import poll
 from tests.rig.cloud.datacenter import Datacenter
 from tests.rig.cloud.machine import open_to_all
+from tests.rig.services import Postgres, Redis
 from tests.rig.sshd import TOOLS
 from tests.rig.stores import S3Store
 

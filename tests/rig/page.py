@@ -12,12 +12,11 @@ from airflow import settings
 from airflow.api_fastapi import app as airflow_app
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
 from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
-from airflow.models import Base, DagModel, DagRun, TaskInstance, import_all_models
+from airflow.models import Base, DagModel, DagRun, TaskInstance, import_all_models, xcom
 from airflow.models.dagbundle import DagBundleModel
-from airflow.models.xcom import XComModelV2
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from sqlalchemy import create_engine, event, insert
+from sqlalchemy import create_engine, event, insert, select
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from sky_airflow.spec.cluster import Node, overview
@@ -78,9 +77,18 @@ class Records:
         self.add(TaskInstance, id=key, dag_id=dag_id, run_id=run_id, state=state, **row)
         if facts:
             summary = {"format": 1, "kind": kind, "error": None, "recoveries": [], **facts}
-            self.add(XComModelV2, task_instance_id=key, key="sky_summary", value=summary)
+            self.xcom(key, "sky_summary", summary)
         if returned:
-            self.add(XComModelV2, task_instance_id=key, key="return_value", value=returned)
+            self.xcom(key, "return_value", returned)
+
+    def xcom(self, task_instance_id, key, value):
+        if hasattr(xcom, "XComModelV2"):
+            return self.add(xcom.XComModelV2, task_instance_id=task_instance_id, key=key, value=value)
+        ti = TaskInstance  # Before Airflow 3.4, a row names its task in full.
+        owner = select(ti.dag_id, ti.run_id, ti.task_id, ti.map_index, DagRun.id.label("dag_run_id"))
+        with self.engine.connect() as connection:
+            found = connection.execute(owner.join(ti.dag_run).where(ti.id == task_instance_id)).one()
+        self.add(xcom.XComModel, **found._asdict(), key=key, value=value)
 
     def provision(self, dag_id, run_id, nodes, **more):
         facts = {"cluster": overview(nodes), "nodes": [node.plain() for node in nodes]}

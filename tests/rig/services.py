@@ -6,6 +6,8 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
+from pathlib import Path
 
 import psycopg
 
@@ -13,6 +15,14 @@ from tests.rig.sshd import TOOLS, free_port
 from tests.rig.waiting import wait_until
 
 PROGRAMS = TOOLS.parent / "envs" / "services" / "bin"
+
+
+@contextlib.contextmanager
+def reachable_folder():
+    """A temporary one that Postgres can enter, as it cannot pytest's when it runs as another user."""
+    with tempfile.TemporaryDirectory(prefix="sky-services-") as folder:
+        os.chmod(folder, 0o711)
+        yield Path(folder)
 
 
 class Service:

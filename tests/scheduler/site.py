@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tests.rig.cloud.datacenter import Datacenter
 from tests.rig.cloud.machine import open_to_all
 from tests.rig.processes import kill, processes_with
 from tests.rig.proxy import Proxy
+from tests.rig.services import Postgres, reachable_folder
 from tests.rig.sshd import Sshd, free_port
 from tests.rig.stores import GcsStore, S3Store, missing_tools, skip_without_tools
 from tests.scheduler.run import Run
@@ -120,6 +122,14 @@ def open_site(folder):
                 connections["AIRFLOW_CONN_MACHINES_S3"] = direct.replace("127.0.0.1", datacenter.gateway_ip)
         # Nothing that a task caches may land in the real home folder.
         connections["HOME"] = str(open_to_all(folder / "home"))
+        if version("apache-airflow-core").startswith("3.3."):
+            # Its API server commits on its event loop, which with SQLite locks out requests that overlap.
+            address = stack.enter_context(
+                Postgres(stack.enter_context(reachable_folder()) / "postgres")
+            ).address
+            # And its LocalExecutor does not report a dead worker.
+            connections["AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT"] = "40"
+            connections["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = f"postgresql+psycopg://{address}"
         airflow = stack.enter_context(EmbeddedAirflow(folder / "airflow", DAGS, env=SETTINGS | connections))
         airflow.api("POST", "/pools", json={"name": "closed", "slots": 0})
         yield Site(folder, airflow, hosts, fakes, stores, slow_s3)

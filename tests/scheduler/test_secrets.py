@@ -1,11 +1,9 @@
 """A secret reaches the job and nothing else."""
 
-import contextlib
 import secrets
-import sqlite3
-from pathlib import Path
 
 from cryptography.fernet import Fernet
+from sqlalchemy import NullPool, create_engine, inspect
 
 from tests.rig.airflow import poll
 from tests.rig.processes import processes_naming
@@ -29,17 +27,16 @@ def places_with(site, secret):
 
 def database_rows(site):
     """Every row but the Variables, which includes XCom, rendered fields and the task state store."""
-    path = Path(site.airflow.home, "airflow.db")
-    with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True, timeout=30)) as database:
-        tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-        for (table,) in tables:
-            if table != "variable":
-                yield from (
-                    f"{table}: {row}" for row in database.execute(f'SELECT * FROM "{table}"').fetchall()
-                )
-        fernet = Fernet(site.airflow.env["AIRFLOW__CORE__FERNET_KEY"])
-        for (arguments,) in database.execute("SELECT kwargs FROM trigger").fetchall():
-            yield f"trigger: {fernet.decrypt(arguments)}"
+    env = site.airflow.env
+    address = env.get("AIRFLOW__DATABASE__SQL_ALCHEMY_CONN", f"sqlite:///{site.airflow.home}/airflow.db")
+    with create_engine(address, poolclass=NullPool).connect() as database:
+        for table in set(inspect(database).get_table_names()) - {"variable"}:
+            yield from (
+                f"{table}: {tuple(row)}" for row in database.exec_driver_sql(f'SELECT * FROM "{table}"')
+            )
+        fernet = Fernet(env["AIRFLOW__CORE__FERNET_KEY"])
+        for (arguments,) in database.exec_driver_sql("SELECT kwargs FROM trigger"):
+            yield f"trigger: {arguments if arguments.startswith('{') else fernet.decrypt(arguments)}"
 
 
 def test_a_secret_reaches_the_job_and_is_shown_nowhere(site):

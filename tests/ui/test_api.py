@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from airflow.models import TaskInstance
 
 from sky_airflow.lifecycle import telemetry
 from sky_airflow.spec.errors import Unavailable
@@ -226,7 +227,8 @@ def test_a_finished_run_is_told_from_its_summaries(records, listing, editor):
     records.run("a", run_id, "failed")
     task = partial(records.task, "a", run_id, cluster_id="c")
     records.provision("a", run_id, [machine("c", "a", run_id)])
-    task("run", job_id="earlier-try", columns={"working_set": None, "try_number": 0})
+    if hasattr(TaskInstance, "working_set"):  # From Airflow 3.4, earlier tries stay in the table.
+        task("run", job_id="earlier-try", columns={"working_set": None, "try_number": 0})
     task(
         "run",
         "failed",
