@@ -72,6 +72,11 @@ class Attempt:
         return self.whole.root if self.whole else self
 
     @property
+    def first_doer(self) -> tuple[str, dict[str, Any]]:
+        """The work and the owner that this redoes, or else its own."""
+        return self.origin or (self.work, self.owner)
+
+    @property
     def run(self) -> str:
         return f"{self.owner.get('dag_id')}/{self.owner.get('run_id')}"
 

@@ -64,7 +64,7 @@ async def mount(attempt: Attempt, cluster: Cluster, wish: Sync) -> None:
 
 async def arm(attempt: Attempt, cluster: Cluster, wish: Sync) -> Sync:
     """Restore fresh nodes' folders, then have the nodes upload. Returns the wish for next time."""
-    work, owner = attempt.origin or (attempt.work, attempt.owner)
+    work, owner = attempt.first_doer
     grant_id, links = f"{work}-upload", await nodes.links(attempt.site, cluster.nodes)
 
     async def look() -> dict[str, Any]:

@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from sky_airflow.lifecycle import nodes
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.spec.cluster import Cluster, fingerprint
 from sky_airflow.spec.errors import InputError
+from sky_airflow.transport.threads import together
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,21 @@ class History:
         return marks
 
 
-async def leave_mark(attempt: Attempt, cluster: Cluster, copied_to: str | None = None) -> dict[str, Any]:
-    """Note on the nodes that a preparation is done. Returns who did it, for its record."""
-    work, owner = attempt.origin or (attempt.work, attempt.owner)
-    await nodes.ask_all(attempt.site, cluster.nodes, "marks.leave", work=work, copied_to=copied_to)
-    return {"work": work, "owner": owner}
+async def prepare(
+    attempt: Attempt, cluster: Cluster, step: Awaitable[Result], copied_to: str | None = None
+) -> tuple[Result, dict[str, Any]]:
+    """Do a preparation, and note it on the nodes. Also returns who did it, for its record."""
+    work, owner = attempt.first_doer
+
+    def mark() -> Awaitable[Any]:
+        return nodes.ask_all(attempt.site, cluster.nodes, "marks.leave", work=work, copied_to=copied_to)
+
+    if attempt.origin:
+        result = await step
+        await mark()
+    else:  # Nobody looks for the mark unless this task succeeds, so it need not cost a round trip.
+        result, _ = await together([step, attempt.once("mark", mark)])
+    return result, {"work": work, "owner": owner}
 
 
 def _advice(jobs: Sequence[EarlierJob]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.history import leave_mark
+from sky_airflow.lifecycle.history import prepare
 from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.workdir import Source, send_workdir
 from sky_airflow.spec.cluster import Cluster
@@ -24,6 +24,11 @@ class Setup:
 
 
 async def set_up(attempt: Attempt, cluster: Cluster, setup: Setup) -> dict[str, Any]:
+    contents, record = await prepare(attempt, cluster, _apply(attempt, cluster, setup))
+    return {"workdir": contents, "record": record}
+
+
+async def _apply(attempt: Attempt, cluster: Cluster, setup: Setup) -> str | None:
     commands = {"setup": setup.command, "post_setup": setup.post_setup}
     scripts = {
         kind: for_each_node(command, cluster.ips, kind) for kind, command in commands.items() if command
@@ -42,4 +47,4 @@ async def set_up(attempt: Attempt, cluster: Cluster, setup: Setup) -> dict[str, 
                 kind,
                 ", ".join(skipped),
             )
-    return {"workdir": contents, "record": await leave_mark(attempt, cluster)}
+    return contents

@@ -7,7 +7,7 @@ from typing import Any
 
 from sky_airflow.lifecycle import buckets, nodes, worker_copy
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.history import Preparation, leave_mark
+from sky_airflow.lifecycle.history import Preparation, prepare
 from sky_airflow.lifecycle.provision import provision
 from sky_airflow.spec import address
 from sky_airflow.spec.address import CLOUD_OF, Address
@@ -24,23 +24,13 @@ log = logging.getLogger(__name__)
 async def sync(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> dict[str, Any]:
     """Returns what moved, and as `record` what it takes to do the same on fresh nodes, if that is of use."""
     wish.check()
-    kinds, moves = {wish.source.kind, wish.destination.kind}, list[Moved]()
-    if "nodes" not in kinds and ("worker" in kinds or not cluster):
-        moves = await _on_worker(attempt, wish)
-    elif not cluster:
-        raise InputError(
-            "A path with no s3://, gs:// or file:// is on the nodes, so this sync needs a cluster."
-        )
-    elif "worker" in kinds:
-        links = await nodes.links(attempt.site, cluster.nodes)
-        move = worker_copy.from_nodes if wish.source.kind == "nodes" else worker_copy.to_nodes
-        moves = await worker_copy.until_stable(lambda: move(wish, links, attempt.work))
-    elif wish.mode != "COPY":
-        await buckets.mount(attempt, cluster, wish)
-    elif wish.interval_s:
-        wish = await buckets.arm(attempt, cluster, wish)
+    record = None
+    if cluster and (wish.destination.kind == "nodes" or wish.interval_s):
+        copied_to = wish.destination.path if wish.is_copy else None
+        (wish, moves), doer = await prepare(attempt, cluster, _move(attempt, cluster, wish), copied_to)
+        record = {**doer, "sync": wish.plain()}
     else:
-        moves = await buckets.transfer(attempt, cluster, wish)
+        wish, moves = await _move(attempt, cluster, wish)
     what = (
         describe(moves)
         if moves
@@ -48,14 +38,12 @@ async def sync(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> dict[st
         if wish.interval_s
         else "mounted"
     )
-    here = f" (file:// is on {os.uname().nodename})" if "worker" in kinds else ""
+    here = (
+        f" (file:// is on {os.uname().nodename})"
+        if "worker" in (wish.source.kind, wish.destination.kind)
+        else ""
+    )
     log.info("%s -> %s%s: %s.", wish.source, wish.destination, here, what)
-    record = None
-    if cluster and (wish.destination.kind == "nodes" or wish.interval_s):
-        record = {
-            **await leave_mark(attempt, cluster, wish.destination.path if wish.is_copy else None),
-            "sync": wish.plain(),
-        }
     return {
         "source": str(wish.source),
         "destination": str(wish.destination),
@@ -63,6 +51,27 @@ async def sync(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> dict[st
         "bytes_sent": sum(moved["sent_bytes"] for moved in moves),
         "record": record,
     }
+
+
+async def _move(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> tuple[Sync, list[Moved]]:
+    """Also returns the wish for next time."""
+    kinds = {wish.source.kind, wish.destination.kind}
+    if "nodes" not in kinds and ("worker" in kinds or not cluster):
+        return wish, await _on_worker(attempt, wish)
+    if not cluster:
+        raise InputError(
+            "A path with no s3://, gs:// or file:// is on the nodes, so this sync needs a cluster."
+        )
+    if "worker" in kinds:
+        links = await nodes.links(attempt.site, cluster.nodes)
+        move = worker_copy.from_nodes if wish.source.kind == "nodes" else worker_copy.to_nodes
+        return wish, await worker_copy.until_stable(lambda: move(wish, links, attempt.work))
+    if wish.mode != "COPY":
+        await buckets.mount(attempt, cluster, wish)
+        return wish, []
+    if wish.interval_s:
+        return await buckets.arm(attempt, cluster, wish), []
+    return wish, await buckets.transfer(attempt, cluster, wish)
 
 
 def recall_sync(task: str, record: dict[str, Any]) -> Preparation:

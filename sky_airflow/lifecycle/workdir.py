@@ -84,7 +84,7 @@ async def _send_folder(attempt: Attempt, cluster: Cluster, folder: Path, kinds: 
     targets = [Place(".", link) for link in links]
     # Connecting, reading the folder here and looking at it there all overlap.
     surveys, rejoining, workdir = await asyncio.gather(
-        together(target.do("survey", receipt=RECEIPT) for target in targets),
+        together(target.do("survey", token=attempt.work, receipt=RECEIPT) for target in targets),
         is_submitted(attempt, cluster, kinds),
         in_thread(folders.read, folder),
     )

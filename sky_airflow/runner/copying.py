@@ -6,14 +6,14 @@ import os
 import time
 from typing import Any, Callable
 
-from . import activity, manifest, mirror, receive
+from . import activity, manifest, receive
 from .node import NodeFolder, make_room
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "scan": manifest.scan_matching,
     "pack_files": manifest.pack_files,
     "pack_chunk": manifest.pack_chunk,
-    "survey": mirror.survey,
+    "survey": receive.survey,
     "receive_at_once": receive.receive_at_once,
     "plan": receive.plan,
     "stage_files": receive.stage_files,

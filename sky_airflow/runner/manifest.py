@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import subprocess
 import zlib
-from pathlib import PurePath
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, Iterable, List
 
 from .patterns import Patterns, matcher
 from .wire import Refusal, Reply
 
 # path -> ["dir", mode] | ["link", target] | ["file", mode, size, mtime_ns, digest] | ["text", mode, text]
 Manifest = Dict[str, List[Any]]
+
+#: As zlib.compress.
+Deflate = Callable[[bytes, int], bytes]
 
 CHUNK_BYTES = 4 << 20
 DIGEST_CHARS = 32
@@ -62,11 +63,23 @@ def scan_matching(root: str, patterns: Patterns | None = None) -> Manifest:
         return scan(root)
     wanted = matcher(patterns)
     found = scan(root, lambda path, is_folder: is_folder or wanted(path))
-    parents = {str(up) for path, entry in found.items() if entry[0] != "dir" for up in PurePath(path).parents}
+    parents = parents_of(path for path, entry in found.items() if entry[0] != "dir")
     return {path: entry for path, entry in found.items() if entry[0] != "dir" or path in parents}
 
 
-def digest(data: bytes) -> str:
+def of_kind(kind: str, manifest: Manifest) -> Manifest:
+    return {path: entry for path, entry in manifest.items() if entry[0] == kind}
+
+
+def parents_of(names: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for name in names:
+        while (name := name.rpartition("/")[0]) and name not in found:
+            found.add(name)
+    return found
+
+
+def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:DIGEST_CHARS]
 
 
@@ -82,29 +95,41 @@ def file_digest(path: str) -> str:
     return "".join(digests)
 
 
-def pack_files(root: str, paths: list[str]) -> Reply:
-    """Small files as one tar archive."""
-    names = b"\0".join(os.fsencode("./" + path) for path in paths)
-    tar = subprocess.run(
-        ["tar", "-chf", "-", "--null", "-T", "-"], input=names, cwd=root, capture_output=True
-    )
-    if tar.returncode:
-        raise Refusal(f"{root} could not be read: {tar.stderr.decode(errors='replace').strip()}")
-    return _compress(tar.stdout)
+def pack_files(root: str, sizes: dict[str, int], deflate: Deflate = zlib.compress) -> Reply:
+    """The bytes of small files, one after the other."""
+    parts = []
+    for path, size in sizes.items():
+        parts.append(_read(root, path, 0, size + 1))
+        if len(parts[-1]) != size:
+            raise changed(path or root)
+    return _compress(b"".join(parts), deflate)
 
 
-def pack_chunk(root: str, path: str, offset: int) -> Reply:
-    with open(os.path.join(root, path) if path else root, "rb") as file:
-        file.seek(offset)
-        return _compress(file.read(CHUNK_BYTES))
+def pack_chunk(root: str, path: str, offset: int, deflate: Deflate = zlib.compress) -> Reply:
+    return _compress(_read(root, path, offset, CHUNK_BYTES), deflate)
 
 
-def _compress(data: bytes) -> Reply:
-    """Deflate, unless a sample shows that the data, such as model weights, would barely shrink."""
+def changed(path: str) -> Refusal:
+    return Refusal(f"{path} changed while it was being copied.", "changed")
+
+
+def _read(root: str, path: str, offset: int, size: int) -> bytes:
+    try:
+        descriptor = os.open(f"{root}/{path}" if path else root, os.O_RDONLY)
+    except FileNotFoundError:
+        raise changed(path or root) from None
+    try:
+        return os.pread(descriptor, size, offset)
+    finally:
+        os.close(descriptor)
+
+
+def _compress(data: bytes, deflate: Deflate) -> Reply:
+    """Unless a sample shows that the data, such as model weights, would barely shrink."""
     sample = b"".join(data[at : at + 2048] for at in range(0, len(data), max(2048, len(data) // 8)))
-    if len(zlib.compress(sample, 1)) > 0.8 * len(sample):
+    if len(deflate(sample, 1)) > 0.8 * len(sample):
         return Reply(False, data)
-    return Reply(True, zlib.compress(data, 1))
+    return Reply(True, deflate(data, 1))
 
 
 def _file_entry(path: str, status: os.stat_result) -> list[Any]:

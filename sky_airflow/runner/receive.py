@@ -9,15 +9,19 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-import subprocess
 import zlib
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from . import files, mirror
-from .manifest import STAGING_PREFIX, Manifest, digest, file_digest
+from .manifest import CHUNK_BYTES, STAGING_PREFIX, Manifest, changed, digest, file_digest, of_kind
 from .patterns import Patterns, matcher
 from .wire import Refusal
+
+
+def survey(root: str, token: str, receipt: str) -> dict[str, str]:
+    abandon(root, token)
+    return mirror.survey(root, receipt)
 
 
 def plan(
@@ -57,76 +61,73 @@ def plan(
         else [path for path, (key, *_) in placed.items() if key in gone and path not in manifest]
     )
     staging = _staging(root, token)
-    files.remove_tree(staging)
+    if not receipt:  # A mirror's files do not wait for the plan, so its survey did this.
+        files.remove_tree(staging)
     created = not os.path.lexists(root)
-    os.makedirs(staging)
+    os.makedirs(staging, exist_ok=True)
     agreed = {"manifest": manifest, "stale": stale, "delete": delete, "receipt": receipt, "created": created}
-    files.save(staging / "plan.json", agreed)
+    files.save(staging / "plan.json", {**agreed, "needed": needed})
     return needed
 
 
-def stage_files(
-    root: str, token: str, batch: int, digests: dict[str, str], packed: bool, blob: bytes
-) -> None:
-    # Each archive gets an empty folder, so that none can write through a link that another left.
-    folder = _staging(root, token) / str(batch)
-    files.remove_tree(folder)
-    folder.mkdir()
-    archive = zlib.decompress(blob) if packed else blob
-    tar = subprocess.run(["tar", "-xmof", "-"], input=archive, cwd=folder, capture_output=True)
-    if tar.returncode:
-        raise Refusal(f"{root} could not be written: {tar.stderr.decode(errors='replace').splitlines()[0]}")
-    one_per_folder = {os.path.dirname(path): path for path in digests}.values()
-    plain = all(_is_inside(str(folder), path) for path in one_per_folder)
-    for path, expected in digests.items():
-        staged = f"{folder}/{path}"
-        if not (plain and stat.S_ISREG(os.lstat(staged).st_mode) and file_digest(staged) == expected):
-            raise _changed(path)
+def stage_files(root: str, token: str, entries: Manifest, packed: bool, blob: bytes) -> None:
+    """`entries` are files, whose bytes follow each other in `blob`, and the folders above them."""
+    data, start, tree = memoryview(zlib.decompress(blob) if packed else blob), 0, _tree(root, token, entries)
+    for path, (_, mode, size, mtime_ns, expected) in of_kind("file", entries).items():
+        content, start = data[start : start + size], start + size
+        if (digest(content) if size else "") != expected:
+            raise changed(path)
+        descriptor = _create(f"{tree}/{path}")
+        try:
+            while content:
+                content = content[os.write(descriptor, content) :]
+            _stamp(descriptor, mode, mtime_ns)
+        finally:
+            os.close(descriptor)
 
 
 def stage_chunk(
-    root: str, token: str, batch: int, path: str, offset: int, expected: str, packed: bool, blob: bytes
+    root: str, token: str, folders: Manifest, path: str, offset: int, expected: str, packed: bool, blob: bytes
 ) -> None:
     data = zlib.decompress(blob) if packed else blob
-    if (digest(data) if data else "") != expected:
-        raise _changed(path)
-    staged = _staging(root, token) / str(batch) / path
-    staged.parent.mkdir(parents=True, exist_ok=True)
+    if digest(data) != expected:
+        raise changed(path)
+    staged = f"{_tree(root, token, folders)}/{path}"
     with open(staged, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600)) as file:
         file.seek(offset)
         file.write(data)
 
 
-def commit(root: str, token: str, batches: dict[str, int]) -> bool:
-    """Move all into place. Returns False if nothing is staged."""
+def commit(root: str, token: str) -> bool:
+    """Move all into place. Returns False unless all is staged."""
     staging = _staging(root, token)
     agreed = files.load(staging / "plan.json")
     if not agreed:
         return False
-    manifest: Manifest = agreed["manifest"]
+    manifest, needed, tree = agreed["manifest"], set(agreed["needed"]), _tree(root, token, {})
+    for path in needed:
+        (_, mode, size, mtime_ns, _), status = manifest[path], _lstat(f"{tree}/{path}")
+        if not status or status.st_size != size:
+            return False
+        if size > CHUNK_BYTES:
+            _stamp(f"{tree}/{path}", mode, mtime_ns)
     for path in sorted(agreed["stale"], reverse=True):
         _remove(root, path, whole=agreed["delete"] and path in manifest)
+    moved_whole: set[str] = set()
     for path, (kind, *details) in sorted(manifest.items()):
-        target = f"{root}/{path}"
+        staged, target, there = f"{tree}/{path}", f"{root}/{path}", path.rpartition("/")[0] in moved_whole
         if kind == "dir":
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(target, details[0] | 0o700)
-        elif kind == "file":
-            mode, _, mtime_ns, _ = details
-            arrived = f"{staging}/{batches[path]}/{path}" if path in batches else target
-            if path in batches or os.lstat(target).st_mode & 0o777 != mode:
-                os.chmod(arrived, mode)
-            if path in batches:
-                os.utime(arrived, ns=(mtime_ns, mtime_ns))
-                os.replace(arrived, target)
-        else:
-            draft = staging / "draft"
-            if kind == "link":
-                draft.symlink_to(details[0])
-            else:
-                draft.write_bytes(os.fsencode(details[1]))
-                draft.chmod(details[0])
-            os.replace(draft, target)
+            if there or _move_folder(staged, target):
+                moved_whole.add(path)
+            _make_folder(target, details[0])  # An empty one was never staged.
+        elif kind != "file":
+            _make(staging / "draft", kind, details)
+            os.replace(staging / "draft", target)
+        elif path not in needed:
+            if os.lstat(target).st_mode & 0o777 != details[0]:
+                os.chmod(target, details[0])
+        elif not there:
+            os.replace(staged, target)
     if agreed["receipt"]:
         mirror.record(root, agreed["receipt"], manifest, agreed["stale"])
     files.remove_tree(staging)
@@ -138,9 +139,8 @@ def receive_at_once(root: str, token: str, packed: bool, blob: bytes, **agreemen
     needed = plan(root, token, **agreement)
     try:
         if needed:
-            digests = {path: agreement["manifest"][path][4] for path in needed}
-            stage_files(root, token, 1, digests, packed, blob)
-        commit(root, token, dict.fromkeys(needed, 1))
+            stage_files(root, token, agreement["manifest"], packed, blob)
+        commit(root, token)
     finally:
         abandon(root, token)
     return needed
@@ -157,6 +157,54 @@ def abandon(root: str, token: str) -> None:
 
 def _staging(root: str, token: str) -> Path:
     return Path(root, STAGING_PREFIX + token)
+
+
+def _tree(root: str, token: str, entries: Manifest) -> str:
+    """Holds the staged files at their paths, and never a link that one could be written through."""
+    tree = f"{_staging(root, token)}/tree"
+    os.makedirs(tree, exist_ok=True)
+    for path, (_, mode) in sorted(of_kind("dir", entries).items()):
+        _make_folder(f"{tree}/{path}", mode)
+    return tree
+
+
+def _make_folder(path: str, mode: int) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, mode | 0o700)
+
+
+def _create(path: str) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:  # The request is a repeat, and the file may be read-only by now.
+        os.unlink(path)
+        return _create(path)
+
+
+def _stamp(file: int | str, mode: int, mtime_ns: int) -> None:
+    os.chmod(file, mode)
+    os.utime(file, ns=(mtime_ns, mtime_ns))
+
+
+def _make(path: Path, kind: str, details: list[Any]) -> None:
+    if kind == "link":
+        path.symlink_to(details[0])
+    else:
+        path.write_bytes(os.fsencode(details[1]))
+        path.chmod(details[0])
+
+
+def _move_folder(staged: str, target: str) -> bool:
+    """Only if it is new. Another sync may make it at this very moment."""
+    if os.path.isdir(target) or not os.path.isdir(staged):
+        return False
+    try:
+        os.rename(staged, target)
+    except OSError:
+        if not os.path.isdir(target):
+            raise
+        return False
+    return True
 
 
 def _check_paths(manifest: Manifest) -> None:
@@ -208,7 +256,3 @@ def _lstat(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def _changed(path: str) -> Refusal:
-    return Refusal(f"{path} changed while it was being copied.", "changed")

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, TypeVar
 
+from .manifest import parents_of
 from .node import make_room
 from .patterns import Patterns, matcher
 from .transfer_bucket import Bucket, is_plain
 from .transfer_calls import PARTIAL, Hiccup, Mismatch, call
-from .transfer_folder import AT_ONCE, Entries, Folder, amount, parents_of
+from .transfer_folder import AT_ONCE, Entries, Folder, amount
 from .transfer_live import LivePass
 from .wire import Refusal
 

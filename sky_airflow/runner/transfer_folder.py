@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Collection, Dict, NamedTuple
 
 from . import files
+from .manifest import parents_of
 from .transfer_calls import PARTIAL, spell
 from .wire import Refusal
 
@@ -211,11 +212,3 @@ class Folder:
                 f" {amount(disk.free)} free. Ask for a larger `disk_size`, or use the mode MOUNT.",
                 "input",
             )
-
-
-def parents_of(names: Collection[str]) -> set[str]:
-    found: set[str] = set()
-    for name in names:
-        while (name := name.rpartition("/")[0]) and name not in found:
-            found.add(name)
-    return found

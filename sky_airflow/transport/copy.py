@@ -1,14 +1,16 @@
-"""Copying between the worker and a node: compare manifests, then stream what differs as tar."""
+"""Copying between the worker and a node: compare manifests, then stream what differs."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from isal import isal_zlib
+
 from sky_airflow.runner import copying
-from sky_airflow.runner.manifest import CHUNK_BYTES, DIGEST_CHARS, Manifest
+from sky_airflow.runner.manifest import CHUNK_BYTES, DIGEST_CHARS, Manifest, of_kind, parents_of
 from sky_airflow.runner.mirror import split_keys
 from sky_airflow.runner.patterns import Patterns
 from sky_airflow.runner.wire import Refusal, Reply
@@ -21,7 +23,10 @@ from sky_airflow.transport.threads import in_thread, together
 RECEIPT = "workdir"
 # sshd lets 2 MB be under way on a channel, so a long link needs several to fill it.
 LANES = 4
-_BYTES_PER_LANE = 16 << 20
+_BYTES_PER_LANE = 32 << 20
+# Parcels under way at once, so that reading, sending and writing overlap.
+_CARRIERS = 8
+_UNASKED_BYTES = 64 << 20
 _FILES_PER_BATCH = 500
 
 
@@ -42,6 +47,12 @@ class Place:
         except OSError as error:
             raise SkyError(f"On {os.uname().nodename}, for {self.path}: {error}") from None
         return value if isinstance(value, Reply) else Reply(value)
+
+    async def pack(self, kind: str, **arguments: Any) -> Reply:
+        """A worker deflates several times as fast as a node's standard library can."""
+        if not self.link:
+            arguments["deflate"] = isal_zlib.compress
+        return await self.do(f"pack_{kind}", **arguments)
 
 
 async def copy(
@@ -82,14 +93,12 @@ async def mirror(
     dropped = list((intact | touched).difference(keys.values()))
     if not (different or dropped):
         return _moved(manifest, [])
-    for folder in {path.rpartition("/")[0] for path in different}:
-        while folder:
-            different[folder], folder = manifest[folder], folder.rpartition("/")[0]
+    different.update(_folders_above(different, manifest))
     agreement: dict[str, Any] = {"manifest": different, "receipt": RECEIPT, "dropped": dropped}
-    sizes = {path: entry[2] for path, entry in different.items() if entry[0] == "file"}
+    sizes = {path: entry[2] for path, entry in of_kind("file", different).items()}
     if len(sizes) > _FILES_PER_BATCH or sum(sizes.values()) > CHUNK_BYTES:
         return _moved(manifest, await _transfer(source, destination, token, agreement, single=False))
-    packed, blob = await source.do("pack_files", paths=list(sizes)) if sizes else (False, b"")
+    packed, blob = await source.pack("files", sizes=sizes) if sizes else (False, b"")
     await destination.do("receive_at_once", token=token, packed=packed, blob=blob, **agreement)
     return _moved(manifest, list(sizes))
 
@@ -102,23 +111,42 @@ def _moved(manifest: Manifest, sent: list[str]) -> Moved:
 async def _transfer(
     source: Place, destination: Place, token: str, agreement: dict[str, Any], single: bool
 ) -> list[str]:
-    manifest, needed = agreement["manifest"], (await destination.do("plan", token=token, **agreement)).value
-    wanted = {path: manifest[path] for path in needed}
-    size = sum(entry[2] for entry in wanted.values())
-    batches: dict[str, int] = {}
+    manifest, planning = (
+        agreement["manifest"],
+        asyncio.ensure_future(destination.do("plan", token=token, **agreement)),
+    )
+    wanted = of_kind("file", manifest)
+    # A mirror is sent only what differs, so all is likely to be needed and need not wait for the plan.
+    if "receipt" not in agreement or _size(wanted) > _UNASKED_BYTES:
+        wanted = {path: manifest[path] for path in (await planning).value}
+    # On the worker, threads that read many small files would only fight over the interpreter's lock.
+    parcels, turns = _parcels(wanted, manifest, single), asyncio.Semaphore(_CARRIERS if source.link else 1)
+
+    async def carry(lane: int) -> None:
+        for kind, packing, check in parcels:
+            async with turns:
+                packed, blob = await source.pack(kind, **packing)
+            await destination.do(f"stage_{kind}", lane, token=token, packed=packed, blob=blob, **check)
+
     try:
-        parcels = _parcels(wanted, batches, single)
-        lanes = min(LANES, 1 + size // _BYTES_PER_LANE) if destination.link else 1
-        # Several carriers to a lane, so that reading, sending and writing overlap.
-        await together(_carry(parcels, source, destination, token, n % lanes) for n in range(2 + lanes))
-        committed = (await destination.do("commit", token=token, batches=batches)).value
+        lanes = min(LANES, 1 + _size(wanted) // _BYTES_PER_LANE) if destination.link else 1
+        await together([planning, *(carry(number % lanes) for number in range(_CARRIERS))])
+        committed = (await destination.do("commit", token=token)).value
     except SkyError:
         with contextlib.suppress(SkyError, TimeoutError):
             await asyncio.wait_for(destination.do("abandon", token=token), 10)
         raise
     if not committed:
         raise SourceChanged(f"The copy to {destination.path} was interrupted.")
-    return needed
+    return planning.result().value
+
+
+def _folders_above(paths: Iterable[str], manifest: Manifest) -> Manifest:
+    return {folder: manifest[folder] for folder in parents_of(paths)}
+
+
+def _size(files: Manifest) -> int:
+    return sum(entry[2] for entry in files.values())
 
 
 async def _file_target(source: Place, destination: Place) -> tuple[Place, str]:
@@ -132,30 +160,24 @@ async def _file_target(source: Place, destination: Place) -> tuple[Place, str]:
 _Parcel = tuple[str, dict[str, Any], dict[str, Any]]  # What kind, how to pack it, how to check it.
 
 
-def _parcels(wanted: Manifest, batches: dict[str, int], single: bool) -> Iterator[_Parcel]:
-    """Archives of small files and chunks of large ones. Notes in `batches` where each file is staged."""
-    groups: list[dict[str, str]] = []
+def _parcels(wanted: Manifest, manifest: Manifest, single: bool) -> Iterator[_Parcel]:
+    """Chunks of large files, and batches of small ones. A `single` file is read under the name ""."""
+    batches: list[Manifest] = []
     room = 0
-    for path, (_, _, size, _, content) in wanted.items():
-        if single or size > CHUNK_BYTES:
-            batches[path] = -1
-            for index, offset in enumerate(range(0, size or 1, CHUNK_BYTES)):
+    for path, entry in wanted.items():
+        _, _, size, _, content = entry
+        if size > CHUNK_BYTES:
+            for index, offset in enumerate(range(0, size, CHUNK_BYTES)):
                 expected = content[index * DIGEST_CHARS : (index + 1) * DIGEST_CHARS]
-                check = {"batch": -1, "path": path, "offset": offset, "expected": expected}
+                check = {"path": path, "offset": offset, "expected": expected}
+                check["folders"] = _folders_above([path], manifest)
                 yield "chunk", {"path": "" if single else path, "offset": offset}, check
             continue
-        if not groups or size > room or len(groups[-1]) == _FILES_PER_BATCH:
-            groups.append({})
+        if not batches or size > room or len(batches[-1]) == _FILES_PER_BATCH:
+            batches.append({})
             room = CHUNK_BYTES
-        groups[-1][path], batches[path] = content, len(groups)
+        batches[-1][path] = entry
         room -= size
-    for batch, digests in enumerate(groups, start=1):
-        yield "files", {"paths": list(digests)}, {"batch": batch, "digests": digests}
-
-
-async def _carry(
-    parcels: Iterator[_Parcel], source: Place, destination: Place, token: str, lane: int
-) -> None:
-    for kind, packing, check in parcels:
-        packed, blob = await source.do(f"pack_{kind}", **packing)
-        await destination.do(f"stage_{kind}", lane, token=token, packed=packed, blob=blob, **check)
+    for batch in batches:
+        sizes = {"" if single else path: entry[2] for path, entry in batch.items()}
+        yield "files", {"sizes": sizes}, {"entries": batch | _folders_above(batch, manifest)}
