@@ -1,6 +1,7 @@
 """Runs the rows, us and the peer in turn, and records them."""
 
 import argparse
+import compileall
 import itertools
 import json
 import os
@@ -25,6 +26,9 @@ LINE = "{:<30}{:>18}{:>18}{:>8}{:>8}  {}"
 
 def main():
     isolation.leave_real_network()  # First, while there is only one thread.
+    compileall.compile_dir(
+        HERE.parent / "sky_airflow", quiet=1
+    )  # As installing it would, and did for the peers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped then too.
     with tempfile.TemporaryDirectory(prefix="sky-bench-") as folder:
         isolate_environment(Path(folder))

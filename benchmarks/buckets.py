@@ -6,8 +6,11 @@ import os
 import random
 import shutil
 import subprocess
+import uuid
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from benchmarks.machine import AWS
 from benchmarks.rows import contents, row, timed
@@ -57,9 +60,16 @@ class Bucket:
         return seconds
 
     def up(self, data, copy, _):
-        seconds = timed(copy, End(str(self.folder / data)), self.prefix("uploaded"))
-        assert self.remove("uploaded/") == {f"uploaded/{name}": size for name, size in SIZES[data].items()}
-        return seconds
+        """Nothing is deleted, since the store would go on with that during the next run."""
+        prefix, before = f"up-{uuid.uuid4().hex}", self.cpu_s()
+        seconds = timed(copy, End(str(self.folder / data)), self.prefix(prefix))
+        spent = {name: cpu_s - before[name] for name, cpu_s in self.cpu_s().items()}
+        assert self.sizes(f"{prefix}/") == SIZES[data]
+        return {"value": seconds, **spent}
+
+    def cpu_s(self):
+        client, store = psutil.Process().cpu_times(), psutil.Process(self.store.pid).cpu_times()
+        return {"client_cpu_s": sum(client[:4]), "store_cpu_s": sum(store[:2])}
 
     def prefix(self, name):
         return End(name, self.folder / "grant")
@@ -104,15 +114,13 @@ class Bucket:
 
         return copy
 
-    def remove(self, prefix):
-        """Returns the sizes of what was there."""
-        client = self.store.client
-        pages = client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
-        sizes = {item["Key"]: item["Size"] for page in pages for item in page.get("Contents", [])}
-        doomed = [{"Key": key} for key in sizes]
-        for first in range(0, len(doomed), 1000):
-            client.delete_objects(Bucket=self.name, Delete={"Objects": doomed[first : first + 1000]})
-        return sizes
+    def sizes(self, prefix):
+        pages = self.store.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        return {
+            item["Key"].removeprefix(prefix): item["Size"]
+            for page in pages
+            for item in page.get("Contents", [])
+        }
 
 
 beside_aws = partial(row, rig=minio, peer="aws s3 sync")

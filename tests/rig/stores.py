@@ -71,6 +71,10 @@ class Store:
     def endpoint(self):
         return f"http://{self.host}:{self.port}"
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def start(self):
         if self._process:
             return
