@@ -20,7 +20,7 @@ from benchmarks.rows import Row
 from tests.rig.cloud import isolation
 
 HERE = Path(__file__).parent
-MODULES = ("jobs", "folders", "authoring", "scheduler", "watching", "buckets", "ui")
+MODULES = ("jobs", "folders", "authoring", "scheduler", "watching", "buckets", "ui", "wide")
 LINE = "{:<30}{:>18}{:>18}{:>8}{:>8}  {}"
 
 

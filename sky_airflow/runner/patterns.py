@@ -46,25 +46,27 @@ def matcher(patterns: Patterns | None) -> Callable[[str], bool]:
 
 class IgnoreFile:
     def __init__(self, text: str) -> None:
-        # The last rule that matches decides, so it is tried first.
-        rules = [(not negated, pattern) for negated, pattern in _RULE.findall(text) if pattern.strip("/")][
-            ::-1
+        rules = [(negated, pattern) for negated, pattern in _RULE.findall(text) if pattern.strip("/")]
+        self._rules = [
+            (re.compile(_regex(pattern), re.DOTALL), pattern.endswith("/"), not negated)
+            for negated, pattern in rules
         ]
-        self._ignores = [ignores for ignores, _ in rules]
-        self._for_files, self._for_folders = (
-            re.compile(
-                "|".join(
-                    f"({_NOTHING if each.endswith('/') and for_files else _regex(each)})" for _, each in rules
-                ),
-                re.DOTALL,
-            )
-            for for_files in (True, False)
-        )
+        # Most paths match no rule, which one look at their last part shows.
+        endings = (_regex("/" + _last_part(pattern)) for _, pattern in rules)
+        self._any_ending = re.compile("|".join(endings), re.DOTALL)
 
     def ignores(self, path: str, is_folder: bool) -> bool | None:
-        """None if no rule is about this very path."""
-        match = (self._for_folders if is_folder else self._for_files).fullmatch(path)
-        return self._ignores[match.lastindex - 1] if match and match.lastindex else None
+        """The last rule that matches decides. None if no rule is about this very path."""
+        if self._any_ending.fullmatch(path.rpartition("/")[2]):
+            for regex, folders_only, ignores in reversed(self._rules):
+                if (is_folder or not folders_only) and regex.fullmatch(path):
+                    return ignores
+        return None
+
+
+def _last_part(pattern: str) -> str:
+    """A bracket may hold a slash that parts nothing."""
+    return "*" if re.search(r"\[[^]]*/", pattern) else pattern.rstrip("/").rpartition("/")[2]
 
 
 def _regex(pattern: str) -> str:
