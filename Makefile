@@ -32,7 +32,7 @@ test-deploy: setup test-tools .tools/envs/compose/bin/docker-compose
 		--override-channels --channel conda-forge docker-compose
 
 # The Sky page in Chromium, against a real Airflow.
-test-ui: setup demo-wheels
+test-ui: setup test-tools demo-wheels
 	scripts/install-test-tools chromium
 	$(BIN)/pytest tests/ui/browser $(ARGS)
 

@@ -8,6 +8,9 @@ from urllib.parse import urlencode
 
 from sky_airflow.demo.airflow import EmbeddedAirflow
 from tests.rig.airflow import DagRun, poll
+from tests.rig.cloud import isolation
+from tests.rig.cloud.both import FAKES, connections_to
+from tests.rig.cloud.datacenter import Datacenter
 from tests.rig.processes import kill, processes_with
 
 DAGS = Path(__file__).with_name("dags")
@@ -56,6 +59,9 @@ def open_site(folder):
         stack.callback(lambda: kill(processes_with("HOME", folder)))
         (folder / "home").mkdir()
         env = SETTINGS | {"HOME": str(folder / "home")}
+        if not isolation.obstacle:
+            datacenter = stack.enter_context(Datacenter(folder / "datacenter"))
+            env |= connections_to([stack.enter_context(FAKES["gcp"](datacenter))])
         airflow = stack.enter_context(EmbeddedAirflow(folder / "airflow", DAGS, env=env))
-        poll(lambda: airflow.api("GET", "/dags")["total_entries"] == 4, "the DAGs to be parsed")
+        poll(lambda: airflow.api("GET", "/dags")["total_entries"] == 5, "the DAGs to be parsed")
         yield Site(folder, airflow)

@@ -8,7 +8,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.ui.browser.parts import chart
+from tests.rig.cloud import isolation
+from tests.ui.browser.parts import chart, cluster_row
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
@@ -109,6 +110,19 @@ def test_a_finished_run_still_shows_its_charts(site, visit):
     steps = run.xcom("train")["result"]["steps"]
     expect(chart(page, "loss").locator(".u-value").first).to_have_text(str(steps))
     expect(page.get_by_role("region", name="Transfers")).to_contain_text(f"file://{run.conf['marks']}/saved")
+
+
+@pytest.mark.skipif(bool(isolation.obstacle), reason="The test cloud cannot boot machines")
+def test_a_cloud_cluster_shows_its_price_and_each_nodes_gpu(site, visit):
+    run = site.trigger("two_gpus")
+    page = visit("viewer", run.page)
+    expect(chart(page, "GPU")).to_contain_text("node 1")
+    hourly = sum(node["usd_per_hour"] for node in run.xcom("provision")["nodes"])
+    page.goto("/sky/")
+    for fact in "gcp/us-central1", "L4:1", f"${hourly:.2f}":
+        expect(cluster_row(page, run)).to_contain_text(fact)
+    run.mark_failed()
+    expect(cluster_row(page, run)).to_have_count(0)
 
 
 def test_a_failure_comes_first_and_markup_stays_text(site, visit):

@@ -34,3 +34,9 @@ with DAG("script"):
 with DAG("no_teardown"):
     cluster = ProvisionOperator(task_id="provision", hardware=Resources(infra="local"))
     RunOperator(task_id="job", cluster=cluster, command="{{ dag_run.conf.script }}", detach=True)
+
+with DAG("two_gpus"):
+    hardware = Resources(infra="gcp/us-central1", accelerators="L4")
+    cluster = ProvisionOperator(task_id="provision", hardware=hardware, num_nodes=2)
+    RunOperator(task_id="train", cluster=cluster, workdir="project", command="MARKS=. python3 train.py")
+    TeardownOperator(task_id="teardown", cluster=cluster)
