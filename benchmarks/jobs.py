@@ -82,7 +82,7 @@ def node_memory(folder):
         hosts.leave()
         with ThreadPoolExecutor() as threads, quiet_job(folder) as command:
             job = threads.submit(cluster.run, command)
-            wait_until(lambda: any(process.name() == "flock" for process in hosts.processes()))
+            wait_until(lambda: any(process.info["name"] == "flock" for process in hosts.processes()))
             time.sleep(1)  # For the watch to be in place.
             own = [process for process in hosts.processes() if process.name() != "flock"]
             megabytes = [[process.name(), process.memory_full_info().pss / 1e6] for process in own]

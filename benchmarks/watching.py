@@ -106,7 +106,7 @@ def watched_jobs(folder):
             )
             hosts.disconnect()
             wait_until(
-                lambda: sum(job.name() == "flock" for job in hosts.processes()) == 2 * JOBS, interval=1
+                lambda: sum(job.info["name"] == "flock" for job in hosts.processes()) == 2 * JOBS, interval=1
             )
             loops = TriggerLoop(stack, hosts, ours, HOSTS), TriggerLoop(stack, hosts, peers, JOBS)
             time.sleep(WINDOW_S)  # For the logins and the first requests to be over.

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 async def existing(site: Site, request: Request, alternatives: Sequence[Resources]) -> list[Node]:
-    found = await nodes.find(site, request.id, alternatives, unlisted="finish")
+    found = await nodes.find(site, request.id, alternatives, unlisted="finish", launching=True)
     # A search passes over a pool's host that is down, so the nodes that a name had are asked one by one.
     if request.name and (described := await in_thread(site.load, name_key(request.name))):
         known = Cluster.model_validate_json(described).nodes

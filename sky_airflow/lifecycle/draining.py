@@ -63,7 +63,8 @@ async def let_jobs_end(
         if job_id in detached.values():
             owed.setdefault(job_id, [node.rank for node in its_nodes])
         await attempt.wait(job_id, JobWait(nodes=its_nodes, job_id=job_id, reader=attempt.work, ours=False))
-    for job_id, rank in lost.items():
+    if lost:
+        job_id, rank = min(lost.items())
         return f"The detached job {job_id} may not have finished: the machine of rank {rank} is gone."
     try:
         for job_id in detached.values():

@@ -45,6 +45,7 @@ async def find(
     cluster_id: str | None,
     places: Iterable[Resources],
     unlisted: Literal["finish", "await"] | None = None,
+    launching: bool = False,
 ) -> list[Node]:
     """Every node with this identity. `unlisted` says what to do about a launch that was cut short."""
     places = {place.infra: place for place in places}.values()
@@ -66,10 +67,9 @@ async def find(
     members = sorted(distinct(found), key=lambda node: node.rank)
     # A cluster is in one place, so trouble elsewhere hides none of it. A launch moves on from a dead pool.
     whole = len(places) > 1 and members and len({node.rank for node in members}) >= members[0].cluster_size
+    can_move_on = launching and len(problems) < len(places)
     for problem in problems:
-        if not (
-            whole or (isinstance(problem, HostsDown) and unlisted != "await" and len(problems) < len(places))
-        ):
+        if not (whole or (can_move_on and isinstance(problem, HostsDown))):
             raise problem
         log.warning("Not every place could be searched. %s", problem)
     return members

@@ -98,7 +98,7 @@ async def _bring_up(attempt: Attempt, request: Request, avoid: Sequence[str]) ->
         return None
     # Only a name can be raced for, or a token outlived. By now the listing shows any rival.
     if request.name or fresh:
-        everyone = [*await nodes.find(site, request.id, alternatives), *members]
+        everyone = [*await nodes.find(site, request.id, alternatives, launching=True), *members]
         winners = await adoption.without_duplicates(site, everyone, own=[*launched, *fresh])
         if {node.id for node in winners} != {node.id for node in members}:
             return None

@@ -40,6 +40,8 @@ class Teardown:
     detached: bool = False
     #: The ranks of each such job that is known to have started, by its id.
     detached_jobs: dict[str, list[int]] = field(default_factory=dict)
+    #: Called before their machines go.
+    on_jobs_succeeded: Callable[[], None] = lambda: None
     #: Whether only the nodes can tell if all is saved: others have used them, or they upload by themselves.
     may_hold_more: bool = False
     linger_s: float = 0
@@ -62,6 +64,8 @@ async def tear_down(attempt: Attempt, wish: Teardown) -> dict[str, Any]:
                 raise
             attempt.forget("wake")
     summary = {"machine_hours": round(sum(node.hours for node in members), 4), "cost_usd": cost_usd(members)}
+    if not failure:
+        await in_thread(wish.on_jobs_succeeded)
     if unsaved:
         failure = await _keep(site, members, unsaved) or failure
         return {"removed": 0, "kept": len(members), **summary, "failure": failure}

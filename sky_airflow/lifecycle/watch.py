@@ -54,7 +54,10 @@ class JobWait(Wait):
                     ]
                 )
         except _Done:
-            pass
+            if len(links) > 1 and any(map(went_wrong, watch.states)):
+                await self.abandon(
+                    site
+                )  # Also where a rank had ended, since others may have started things there.
         except NodeLost:
             # The survivors' last uploads are what the job will resume from.
             await self._cancel(site, _LAST_UPLOAD_LIMIT_S, leftovers=True)

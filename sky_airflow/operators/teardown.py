@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _NEEDS_SUCCESS = (TriggerRule.ALL_SUCCESS, TriggerRule.NONE_FAILED, TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS)
 # These may come from default_args, and would hold a teardown back or cut it short.
 _UNHINDERED = {"depends_on_past": False, "wait_for_downstream": False, "execution_timeout": None}
+_SEEN_KEY = "sky_detached_jobs_that_succeeded"
 _STOPS_PROVISION_TOO = (InputError, AirflowFailException, TemplateError, XComNotFound)
 
 
@@ -160,8 +161,12 @@ class TeardownOperator(OnCluster):
                 pending[sync_key(owner, sync)] = path
         jobs = [task for task in companions(self) if task.operator_class.is_job]
         detached = any(is_set(job, "detach", context) and not is_service(job, context) for job in jobs)
-        # On a later try, machines that are gone may be our own doing.
-        records = records_before(self, context["ti"]) if detached and attempt.try_number == 1 else []
+        records = records_before(self, context["ti"]) if detached else []
+        started = {record["job_id"]: record["ranks"] for _, record in records if record.get("detached")}
+        # A retry must not take machines that an earlier try removed for lost ones.
+        store = context["task_state_store"]
+        if started and store.get(_SEEN_KEY) == sorted(started):
+            started = {}
         uploading = any(
             is_set(sync, "interval", context) or "MOUNT" in str(argument(sync, "mode", context)).upper()
             for sync in syncs_beside(self)
@@ -174,9 +179,8 @@ class TeardownOperator(OnCluster):
             pending=pending,
             waived=waived,
             detached=detached,
-            detached_jobs={
-                record["job_id"]: record["ranks"] for _, record in records if record.get("detached")
-            },
+            detached_jobs=started,
+            on_jobs_succeeded=lambda: store.set(_SEEN_KEY, sorted(started)) if started else None,
             may_hold_more=wish.may_hold_more or uploading,
             linger_s=linger_s,
             force=force,

@@ -66,7 +66,7 @@ class Turn:
     def __init__(self, phase: "Phase", context: Any, rejoin: bool) -> None:
         self.phase, self.context, self.ti = phase, context, context["ti"]
         self._may_rejoin = rejoin or self.ti.try_number > 1
-        # Only some ways of clearing a task wipe its state store, but all raise max_tries.
+        # Only some ways of clearing a task wipe its state store, but they raise max_tries.
         self._attempt_key = f"sky_attempt_{self.ti.max_tries}"
         self._outcome: Future[Any] | None = None
 
@@ -98,6 +98,8 @@ class Turn:
                     "The worker is stopping. The job runs on, for a retry to rejoin."
                 ) from None
             self._abandon(attempt)
+            with contextlib.suppress(AirflowRuntimeError):  # Airflow may not listen to this try any more.
+                self.context["task_state_store"].delete(self._attempt_key)
             raise AirflowFailException("The task was stopped from outside, and its job with it.") from None
         except (Exception, AirflowTaskTimeout) as error:
             # What an earlier turn found is more likely out of reach than gone.

@@ -76,7 +76,7 @@ def cancel(node: NodeFolder, job_ids: list[str], leftovers: bool = False) -> Non
             job.wait_until_ended(leftovers)
         elif job.path.exists():
             job.state()
-            if leftovers and job.spec.get("gang"):  # What other ranks started here has no supervisor.
+            if job.spec.get("gang"):  # What other ranks started here has no supervisor.
                 end_all(job.marker)
 
 

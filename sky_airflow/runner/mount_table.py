@@ -13,6 +13,11 @@ def mount_points_under(path: str | Path) -> list[str]:
     return sorted({point for point, _ in mounts() if f"{point}/".startswith(top)}, reverse=True)
 
 
+def mounts_inside(root: str) -> set[str]:
+    """As paths from `root`. Deleting through one could empty a bucket."""
+    return {os.path.relpath(point, os.path.realpath(root)) for point in mount_points_under(root)}
+
+
 def mounts() -> list[tuple[str, str]]:
     """Each mount point, with its device."""
     mounts = []

@@ -29,10 +29,10 @@ def hold_back_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def machine_is_shutting_down() -> bool:
-    """Whether init has told us to stop. Anyone else who did is ignored."""
+def asked_to_stop_by() -> int | None:
+    """The id of the first process that sent us SIGTERM. In a shutdown that is init, whose id is 1."""
     told = signal.sigtimedwait([signal.SIGTERM], 0)
-    return told is not None and told.si_pid == 1
+    return told.si_pid if told else None
 
 
 class Child:

@@ -15,6 +15,7 @@ from typing import Any, Callable, Sequence
 
 from . import files, mirror
 from .manifest import CHUNK_BYTES, STAGING_PREFIX, Manifest, changed, digest, file_digest, of_kind
+from .mount_table import mounts_inside
 from .patterns import Patterns, matcher
 from .wire import Refusal
 
@@ -195,16 +196,12 @@ def _make(path: Path, kind: str, details: list[Any]) -> None:
 
 
 def _move_folder(staged: str, target: str) -> bool:
-    """Only if it is new. Another sync may make it at this very moment."""
-    if os.path.isdir(target) or not os.path.isdir(staged):
-        return False
-    try:
-        os.rename(staged, target)
-    except OSError:
-        if not os.path.isdir(target):
-            raise
-        return False
-    return True
+    """Only if it is new. Another sync may make it at this very moment, and some mounts cannot do this."""
+    with contextlib.suppress(OSError):
+        if not os.path.lexists(target):
+            os.rename(staged, target)
+            return True
+    return False
 
 
 def _check_paths(manifest: Manifest) -> None:
@@ -221,13 +218,12 @@ def _holds(path: str, status: os.stat_result, entry: list[Any]) -> bool:
 
 
 def _extras(root: str, manifest: Manifest, wanted: Callable[[str], bool]) -> list[str]:
-    extras = []
+    extras, mounted = [], mounts_inside(root)
     for parent, folders, names in os.walk(root):
-        # Deleting through a mount would empty its bucket.
         folders[:] = [
             name
             for name in folders
-            if not (name.startswith(STAGING_PREFIX) or os.path.ismount(f"{parent}/{name}"))
+            if not (name.startswith(STAGING_PREFIX) or os.path.relpath(f"{parent}/{name}", root) in mounted)
         ]
         paths = (os.path.relpath(os.path.join(parent, name), root) for name in folders + names)
         extras += [path for path in paths if path not in manifest and wanted(path)]

@@ -114,7 +114,8 @@ class Supervisor:
             self._wait(lambda: self.job.was_told("release") or self._peers_have_succeeded())
             exit_code = 0
         # A script may well save its state and exit with 0 when it is told to stop.
-        if processes.machine_is_shutting_down():
+        sender = processes.asked_to_stop_by()
+        if sender == 1 or (exit_code and sender is not None):
             return {"state": "lost", "problem": "the machine shut down", "rebooted": True}
         if exit_code:
             return {"state": "failed", "exit_code": exit_code}

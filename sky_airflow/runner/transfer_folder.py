@@ -13,6 +13,7 @@ from typing import Callable, Collection, Dict, NamedTuple
 
 from . import files
 from .manifest import parents_of
+from .mount_table import mounts_inside
 from .transfer_calls import PARTIAL, spell
 from .wire import Refusal
 
@@ -176,14 +177,14 @@ class Folder:
         return [name for name in names if not name.startswith(blocked)]
 
     def _walk(self, prefix: str) -> list[str]:
-        found, folders = [], [prefix]
+        found, folders, mounted = [], [prefix], mounts_inside(self.root)
         while folders:
             prefix = folders.pop()
             with contextlib.suppress(FileNotFoundError), os.scandir(self.path(prefix)) as children:
                 for child in children:
                     if not child.is_dir(follow_symlinks=False):
                         found.append(prefix + child.name)
-                    elif not os.path.ismount(child):  # Deleting through a mount would empty its bucket.
+                    elif prefix + child.name not in mounted:
                         folders.append(prefix + child.name + "/")
         return found
 

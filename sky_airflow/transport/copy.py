@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,10 +111,8 @@ def _moved(manifest: Manifest, sent: list[str]) -> Moved:
 async def _transfer(
     source: Place, destination: Place, token: str, agreement: dict[str, Any], single: bool
 ) -> list[str]:
-    manifest, planning = (
-        agreement["manifest"],
-        asyncio.ensure_future(destination.do("plan", token=token, **agreement)),
-    )
+    manifest = agreement["manifest"]
+    planning = asyncio.ensure_future(destination.do("plan", token=token, **agreement))
     wanted = of_kind("file", manifest)
     # A mirror is sent only what differs, so all is likely to be needed and need not wait for the plan.
     if "receipt" not in agreement or _size(wanted) > _UNASKED_BYTES:
@@ -130,7 +128,7 @@ async def _transfer(
 
     try:
         lanes = min(LANES, 1 + _size(wanted) // _BYTES_PER_LANE) if destination.link else 1
-        await together([planning, *(carry(number % lanes) for number in range(_CARRIERS))])
+        await _settle([planning, *(carry(number % lanes) for number in range(_CARRIERS))], parcels.close)
         committed = (await destination.do("commit", token=token)).value
     except SkyError:
         with contextlib.suppress(SkyError, TimeoutError):
@@ -139,6 +137,22 @@ async def _transfer(
     if not committed:
         raise SourceChanged(f"The copy to {destination.path} was interrupted.")
     return planning.result().value
+
+
+async def _settle(steps: list[Awaitable[Any]], stop: Callable[[], None]) -> None:
+    """After a failure, what is under way may finish, so that nothing lands after the clean-up."""
+    failures: list[Exception] = []
+
+    async def attempt(step: Awaitable[Any]) -> None:
+        try:
+            await step
+        except Exception as error:
+            failures.append(error)
+            stop()
+
+    await together(map(attempt, steps))
+    if failures:
+        raise failures[0]
 
 
 def _folders_above(paths: Iterable[str], manifest: Manifest) -> Manifest:
@@ -160,7 +174,7 @@ async def _file_target(source: Place, destination: Place) -> tuple[Place, str]:
 _Parcel = tuple[str, dict[str, Any], dict[str, Any]]  # What kind, how to pack it, how to check it.
 
 
-def _parcels(wanted: Manifest, manifest: Manifest, single: bool) -> Iterator[_Parcel]:
+def _parcels(wanted: Manifest, manifest: Manifest, single: bool) -> Generator[_Parcel, None, None]:
     """Chunks of large files, and batches of small ones. A `single` file is read under the name ""."""
     batches: list[Manifest] = []
     room = 0

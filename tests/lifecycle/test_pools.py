@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from sky_airflow import Resources
+from sky_airflow.lifecycle import nodes
 from sky_airflow.spec.errors import HostsDown, InputError
 from tests.rig.site import Driver, PlainSite, endpoint
 from tests.rig.sshd import Sshd, free_port
@@ -79,6 +80,8 @@ def test_a_pool_that_is_down_holds_up_no_cluster_elsewhere(lab, sshd, other):
     driver = Driver(lab, hardware=[Resources("ssh/a"), Resources("ssh/b")], request={"ordered": True})
     assert driver.provision().nodes[0].host == "b"
     assert (driver.tear_down()["removed"], clusters_on(other)) == (1, [])
+    with pytest.raises(HostsDown):  # A recovery must not conclude that a job there is lost.
+        asyncio.run(nodes.find(lab, driver.request.id, driver.request.hardware))
 
 
 @pytest.mark.parametrize(

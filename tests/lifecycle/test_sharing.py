@@ -173,14 +173,15 @@ def test_a_timeout_ends_a_detached_jobs_wait_for_gpus_and_not_the_job(lab):
         assert [job["state"] for job in driver.ask("jobs.listing")[0]] == ["running", "timed_out"]
 
 
-def test_what_a_rank_starts_on_another_node_ends_with_the_job(lab, tmp_path):
+@pytest.mark.parametrize("other_script", [None, "true"])
+def test_what_a_rank_starts_on_another_node_ends_with_the_job(lab, tmp_path, other_script):
     file = tmp_path / "pid"
     script = (
         f"ssh node-1 'echo $$ > {file}; exec sleep 600' & until [ -s {file} ]; do sleep 0.1; done; exit 1"
     )
     with Driver(lab, "ssh/ab", 2) as driver:
         with pytest.raises(JobFailed, match="exit code 1 on rank 0"):
-            driver.run(lambda rank, ips: None if rank else script)
+            driver.run(lambda rank, ips: other_script if rank else script)
         wait_until(lambda: not psutil.pid_exists(int(file.read_text())), 5)
 
 

@@ -10,7 +10,7 @@ def processes_with(variable, folder):
     """The live processes that were started with `variable` set to `folder`, or to a path in it."""
     return [
         process
-        for process in psutil.process_iter(["environ"])
+        for process in psutil.process_iter(["environ", "name"])
         if f"{(process.info['environ'] or {}).get(variable)}/".startswith(f"{folder}/")
         and process.pid != os.getpid()
     ]

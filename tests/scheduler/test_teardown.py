@@ -1,5 +1,6 @@
 """Teardown runs whatever happened, and the run's colour is true."""
 
+from tests.rig.airflow import poll
 from tests.scheduler.run import WAIT
 
 MAKE_MODEL = "mkdir model; echo precious > model/weights"
@@ -104,6 +105,23 @@ def test_an_interval_after_the_job_is_refused_and_loses_nothing(site):
     assert run.wait() == "failed"
     assert "Write late >> job" in run.errors("late")
     assert_model_is_kept(run)
+
+
+def test_a_detached_job_that_succeeds_is_green(site):
+    run = site.trigger("detached_local", WAIT)
+    run.wait_for("teardown", "deferred")
+    run.release()
+    run.assert_ends("success")
+
+
+def test_a_detached_job_whose_node_vanished_is_red_on_any_try_of_teardown(site):
+    run = site.trigger("detached_local", "sleep 600", fail=["teardown"])
+    assert run.wait() == "failed"
+    site.command("down", "--force", run.marked("clusters")[0], "--infra", "local")
+    run.release("fixed")
+    run.clear("teardown")
+    poll(lambda: "may not have finished" in run.errors("teardown"), "teardown to miss the job")
+    run.assert_ends("failed")
 
 
 def test_a_model_is_kept_until_its_download_succeeds(site):

@@ -14,6 +14,7 @@ JOBS = {
     "blocking": {"deferrable": False},
     "blocking_retries": {"deferrable": False, "retries": 1},
     "blocking_timeout": {"deferrable": False, "execution_timeout": TIMEOUT},
+    "detached": {"detach": True},
     "never_queued": {"pool": "closed"},
     "secret": {"secrets": {"TOKEN": "plain_name"}},
 }
