@@ -250,6 +250,7 @@ def _log_in(endpoint: SshEndpoint, sock: Any, route: contextlib.ExitStack) -> pa
     transport = client.get_transport()
     assert transport
     transport.set_keepalive(30)
+    sock.settimeout(1)  # paramiko's thread would wake ten times a second, for every idle host.
     return transport
 
 
