@@ -84,6 +84,9 @@ class Local(ExistingHosts):
             if part.is_dir() and not part.is_symlink() and part.name != ".sky_airflow":
                 await in_thread(files.remove_tree, part)
         await in_thread(files.remove_tree, home)
+        # An agent that started meanwhile would bring the folder back, to keep its bytecode in.
+        await in_thread(processes.end_all, str(home))
+        await in_thread(files.remove_tree, home)
         with contextlib.suppress(OSError):
             home.parent.rmdir()
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sky_airflow.lifecycle import log_groups
+
 
 @dataclass(frozen=True)
 class Line:
@@ -43,6 +45,7 @@ def _line(task_id: str, record: dict[str, Any]) -> Line | None:
     timestamp = record.get("timestamp", "")
     if errors := record.get("error_detail"):
         return Line(timestamp, task_id, errors[0]["exc_value"] or errors[0]["exc_type"], is_error=True)
-    if "sky_airflow" in record.get("logger", ""):
+    logger = record.get("logger", "")
+    if "sky_airflow" in logger and logger != log_groups.log.name:
         return Line(timestamp, task_id, str(record["event"]), is_error=False)
     return None

@@ -82,6 +82,5 @@ def describe(moves: Sequence[Moved]) -> str:
 
     most = max(moves, key=lambda moved: moved["sent_bytes"])
     each = f", at most, for each of {len(moves)} nodes" if len(moves) > 1 else ""
-    return (
-        f"{most['files']} files, {most['sent_files']} sent ({humanize.naturalsize(most['sent_bytes'])}){each}"
-    )
+    files = f"{most['files']} file{'s' * (most['files'] != 1)}"
+    return f"{files}, {most['sent_files']} sent ({humanize.naturalsize(most['sent_bytes'])}){each}"

@@ -75,6 +75,7 @@ class Demo:
         assert float(re.search(r"^test accuracy: (\d\.\d\d)$", self.output, re.M)[1]) >= 0.93
         assert Path(re.search(r"^model: (.+)$", self.output, re.M)[1]).stat().st_size > 100_000
         assert re.findall(r"train \| .*epoch (\d)/6", self.output) == list("123456")
+        assert "::group::" not in self.output
         self.assert_cleaned_up()
 
     def assert_cleaned_up(self):

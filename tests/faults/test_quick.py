@@ -1,4 +1,4 @@
-"""A few of the fault runs, for `make test`: one each against Airflow, the cloud and a node."""
+"""Two of the fault runs, for `make test`: one against Airflow and one against a node."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.faults.site import open_site
 from tests.rig.cloud import isolation
 from tests.rig.services import PROGRAMS, reachable_folder
 
-QUICK = ["triggerer:job", "lost-reply:launch", "runner:setup"]
+QUICK = ["redis:setup", "runner:data"]
 
 
 @pytest.mark.skipif(
