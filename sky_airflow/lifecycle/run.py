@@ -8,7 +8,7 @@ from typing import Any
 
 from sky_airflow.lifecycle import grants, nodes
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.jobs import Job, run_job
+from sky_airflow.lifecycle.jobs import Job, is_submitted, run_job
 from sky_airflow.lifecycle.workdir import Source, send_workdir
 from sky_airflow.spec import gpus, units
 from sky_airflow.spec.cluster import Cluster
@@ -35,8 +35,9 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
     if not any(script and script.strip() for script in scripts):
         raise InputError("command is empty on every node, so there is nothing to run.")
     count = _gpu_count(cluster, wish)
-    if wish.workdir:
-        await send_workdir(attempt, cluster, wish.workdir, wish.secrets, ["run"])
+    # A job that is being rejoined needs nothing from the folder, which this worker may no longer have.
+    if wish.workdir and not await attempt.once("rejoining", lambda: is_submitted(attempt, cluster, ["run"])):
+        await send_workdir(attempt, cluster, wish.workdir, wish.secrets, kinds=())
     job = Job(
         "run",
         scripts,

@@ -226,6 +226,13 @@ def test_rejoining_a_job_leaves_its_files_alone(local, repo, phase):
     assert (local.workdir() / "train.py").read_text() == "trained"
 
 
+def test_a_job_is_rejoined_though_its_folder_has_gone_from_the_worker(local, repo):
+    first = local.attempt()
+    job_id = local.run("true", first, workdir=repo)["job_id"]
+    retry = local.attempt(first.work, id=first.id, try_number=2)
+    assert local.run("true", retry, workdir=repo / "gone")["job_id"] == job_id
+
+
 def test_a_setup_whose_daemon_was_ended_runs_again(local):
     for _ in range(2):
         local.set_up("sleep 600 & echo $! > ~/daemon", local.attempt("setup"))
