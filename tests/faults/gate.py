@@ -13,7 +13,8 @@ class Gate(Proxy):
         self.host = host
         #: While it is set, connections from machines wait. Airflow's own pass.
         self.holding = False
-        self.has_held = False
+        #: The addresses of the machines that have had to wait.
+        self.held = set()
         #: How long the keys last that the store gives out. Its own minimum is 15 minutes.
         self.key_life_s = None
         self.expiries = {}
@@ -27,8 +28,8 @@ class Gate(Proxy):
 
     async def _link(self, client_reader, client_writer):
         try:
-            while self.holding and client_writer.get_extra_info("peername")[0] != self.host:
-                self.has_held = True
+            while self.holding and (peer := client_writer.get_extra_info("peername")[0]) != self.host:
+                self.held.add(peer)
                 await asyncio.sleep(0.3)
             await super()._link(client_reader, client_writer)
         finally:

@@ -53,8 +53,8 @@ def stop_airflow(site, runs):
         for run in runs:
             if run.task == "job":
                 patiently(
-                    lambda run=run: site.store.objects(run.run_id, "ckpt/late"),
-                    "an upload without Airflow",
+                    lambda run=run: len(site.store.objects(run.run_id, "ckpt/late-")) == run.case.nodes,
+                    "each rank's upload without Airflow",
                     60,
                 )
 

@@ -1,10 +1,11 @@
 """The faults, the moments at which they strike, and what docs/guarantees.md promises for each."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.faults import outages, strikes
+from tests.faults import checks, outages, strikes
 from tests.faults.run import TASK_AT, Run
 
 
@@ -19,6 +20,10 @@ class Outcome:
     says: str | None = None
     #: Whether setup or a launch may be repeated.
     repeats: bool = False
+    #: How many disks the cloud destroys, with the outputs on them.
+    lost: int = 0
+    #: The state in which teardown ends.
+    teardown: str = "success"
 
 
 def unharmed(moment):
@@ -26,11 +31,15 @@ def unharmed(moment):
 
 
 def failing(says=None):
-    """Once the job has run, its disk holds the only copy of `model/`, so teardown keeps it."""
+    """Once the job has run, its disk holds the only copy of `model/`, so teardown keeps it.
+
+    Teardown fails only if that job succeeded.
+    """
 
     def outcome(moment):
         ran = TASK_AT[moment] in ("job", "save")
-        return Outcome("failed", starts=int(ran), kept=ran, says=says)
+        teardown = "failed" if moment == "save" else "success"
+        return Outcome("failed", starts=int(ran), kept=ran, says=says, teardown=teardown)
 
     return outcome
 
@@ -48,7 +57,11 @@ def rebooted(moment):
 
 
 def abandoned(moment):
-    return Outcome("failed", starts=int(moment == "job"), kept=True)
+    return Outcome("failed", starts=int(moment != "setup"), kept=True, teardown="skipped")
+
+
+def disk_destroyed(moment):
+    return Outcome("failed", kept=True, says="is gone|are gone|preempted", lost=1, teardown="failed")
 
 
 @dataclass(frozen=True)
@@ -61,8 +74,12 @@ class Fault:
     dag: str = "plain"
     #: Triggers the run, after any preparation.
     begin: Callable = Run.trigger
+    #: Checks more, once the run has ended as promised.
+    afterwards: Callable = lambda run: None
     idle: str = "30m"
-    pairs: bool = True
+    #: Each is left to the seed unless it is given.
+    cloud: str | None = None
+    nodes: int | None = None
     #: Whether it mostly waits, and so is best begun first.
     slow: bool = False
 
@@ -88,9 +105,11 @@ STRIKES = [
         "data setup job",
         failing("space"),
         begin=strikes.shrink_disk,
-        pairs=False,
+        nodes=1,
     ),
     Fault("preempt", strikes.preempt, "provision data setup job blocking", redone, dag="spot"),
+    Fault("preempt-ec2", strikes.preempt, "save", redone, dag="spot", cloud="aws", nodes=2),
+    Fault("preempt-gce", strikes.preempt, "save", disk_destroyed, dag="spot", cloud="gcp", nodes=2),
     Fault("throttle", strikes.throttle, "launch job teardown"),
     Fault("server-error", strikes.fail_calls, "launch job teardown"),
     Fault("lost-reply", strikes.lose_replies, "launch job teardown"),
@@ -106,7 +125,18 @@ STRIKES = [
         failing("timeout|timed out"),
         dag="timeout_{}",
     ),
-    Fault("run-timeout", strikes.outlast_run, "setup job", abandoned, dag="limited", idle="45s", slow=True),
+    Fault(
+        "run-timeout",
+        strikes.outlast_run,
+        "setup job save",
+        abandoned,
+        dag="limited",
+        begin=strikes.answer_sigterm,
+        afterwards=checks.reaper_spares_only_success,
+        idle="45s",
+        nodes=2,
+        slow=True,
+    ),
     Fault("pause", strikes.pause, "provision job save", dag="paused_{}"),
     Fault(
         "race", strikes.race, "launch job", lambda moment: Outcome(repeats=moment == "launch"), dag="named"
@@ -135,14 +165,21 @@ class Case:
 
 
 def cases(seed, only=(), quick=False):
-    """The seed decides the order, and each case's cloud and size whatever else is chosen."""
+    """The seed decides the order, and each case's cloud and size whatever else is chosen.
+
+    Half of all cases have two nodes.
+    """
+    every = [(fault, moment) for fault in OUTAGES + STRIKES for moment in fault.moments.split()]
+    pairs = [(fault, moment) for fault, moment in every if fault.nodes == 2]
+    undecided = [(fault, moment) for fault, moment in every if not fault.nodes]
+    pairs += random.Random(seed).sample(undecided, math.ceil(len(every) / 2) - len(pairs))
     chosen = []
-    for fault in OUTAGES + STRIKES:
-        moments = fault.moments.split()
-        for moment in ["job"] if quick else moments:
-            if not only or {fault.name, f"{fault.name}:{moment}"} & set(only):
-                dice = random.Random(f"{seed} {fault.name} {moment}")
-                cloud = "aws" if dice.random() < 0.3 else "gcp"
-                nodes = 2 if fault.pairs and dice.random() < 0.15 else 1
-                chosen.append((not fault.slow, dice.random(), Case(fault, moment, cloud, nodes)))
+    for fault, moment in every:
+        if quick and moment != "job" and "job" in fault.moments.split():
+            continue
+        if not only or {fault.name, f"{fault.name}:{moment}"} & set(only):
+            dice = random.Random(f"{seed} {fault.name} {moment}")
+            cloud = fault.cloud or ("aws" if dice.random() < 0.3 else "gcp")
+            case = Case(fault, moment, cloud, nodes=2 if (fault, moment) in pairs else 1)
+            chosen.append((not fault.slow, dice.random(), case))
     return [case for *_, case in sorted(chosen)]

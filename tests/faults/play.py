@@ -88,6 +88,7 @@ def _see_through(run, strike):
         checks.no_orphans(run)
     run.release("teardown")
     checks.aftermath(run)
+    run.case.fault.afterwards(run)
 
 
 _saying = threading.Lock()

@@ -3,7 +3,10 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 import uuid
+from pathlib import Path
 
 import psutil
 import psycopg
@@ -26,6 +29,7 @@ TASK_AT = {
     "teardown": "teardown",
 }
 PATIENCE_S = 420
+INPUT_BYTES = 100_000
 
 
 def patiently(predicate, what, timeout=PATIENCE_S):
@@ -47,7 +51,8 @@ class Run(DagRun):
         self.run_id = f"{case.fault.name}-{case.moment}-{uuid.uuid4().hex[:4]}"
         self._path = f"/dags/{self.dag_id}/dagRuns/{self.run_id}"
         self.marks = open_to_all(site.marks / self.run_id)
-        self.input = os.urandom(100_000)
+        self.input = os.urandom(INPUT_BYTES)
+        self.infra = f"{case.cloud}/{REGIONS[case.cloud][0]}"
         self.stack = contextlib.ExitStack()
 
     def __enter__(self):
@@ -80,7 +85,7 @@ class Run(DagRun):
     def trigger(self):
         case = self.case
         conf = {"marks": str(self.marks), "cloud": self.account, "nodes": case.nodes, "idle": case.fault.idle}
-        conf["infra"] = f"{case.cloud}/{REGIONS[case.cloud][0]}"
+        conf["infra"] = self.infra
         body = {"dag_run_id": self.run_id, "logical_date": None, "conf": conf}
         self.airflow.api("POST", f"/dags/{self.dag_id}/dagRuns", json=body)
 
@@ -98,7 +103,7 @@ class Run(DagRun):
             self._mark("hold", moment).unlink(missing_ok=True)
 
     def is_at(self, moment):
-        return self.gates[moment].has_held if moment in self.gates else self._mark("at", moment).exists()
+        return bool(self.gates[moment].held) if moment in self.gates else self._mark("at", moment).exists()
 
     def reach(self, moment):
         def reached():
@@ -140,10 +145,32 @@ class Run(DagRun):
         file = self.marks / name
         return file.read_text().splitlines() if file.exists() else []
 
+    def outputs(self):
+        """The bytes that each rank last gave each of its files, by rank and path."""
+        lines = [(line, *line.split()) for line in self.marked("wrote")]
+        return {(int(rank), path): self.input + line.encode() for line, rank, _, path in lines}
+
     def victim(self):
-        """The last node, so that with two the head sees its peer suffer. Only the head saves, though."""
+        """The last node, so that with two the head sees its peer suffer. Of a transfer, the last in it."""
         running = [instance for instance in self.cloud.instances() if instance.state == "running"]
-        return running[0 if self.moment == "save" else -1]
+        held = self.gates[self.moment].held if self.moment in self.gates else set()
+        waiting = [each for each in running if {each.machine.private_ip, each.machine.public_ip} & held]
+        return (waiting or running)[-1]
+
+    def command(self, *arguments, **env):
+        """Run `sky-airflow` on this run's cloud account, from an empty home folder."""
+        home = open_to_all(self.marks / f"home-{uuid.uuid4().hex[:4]}")
+        where = ["--infra", self.infra, f"--{self.case.cloud}-conn-id", self.account]
+        done = subprocess.run(
+            [Path(sys.executable).with_name("sky-airflow"), *arguments, *where],
+            cwd=home,
+            env={**self.airflow.env, "AIRFLOW_HOME": str(home), "HOME": str(home), **env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_S,
+        )
+        assert done.returncode == 0, f"sky-airflow {arguments[0]} failed: {done.stderr}"
 
     def _mark(self, kind, moment):
         return self.marks / f"{kind}-{'job' if moment == 'blocking' else moment}"

@@ -14,7 +14,6 @@ from tests.faults.run import Run, patiently, processes_on
 from tests.rig.processes import kill
 
 KEY_LIFE_S = 100
-WORKDIR = "/home/ubuntu/sky_workdir"
 
 
 def cut_ssh(run):
@@ -54,7 +53,10 @@ def reboot(run):
 
 
 def preempt(run):
-    run.cloud.preempt(run.victim())
+    """The step is held until the machine has gone, or it might finish while the machine shuts down."""
+    victim = run.victim()
+    run.cloud.preempt(victim)
+    patiently(lambda: victim.state == "gone", "the machine to go", 60)
 
 
 def shrink_disk(run):
@@ -75,7 +77,7 @@ def fill_disk(run):
     run.release()
     run.reach("teardown")
     # Unlike a disk, memory is lost when teardown stops the machine.
-    machine.run(f"mkdir /run/real && mount --bind /home /run/real && cp -a {WORKDIR} /run/real/ubuntu")
+    machine.run("mkdir /run/real && mount --bind /home /run/real && cp -a /home/ubuntu /run/real")
 
 
 def upset_cloud(answer, run):
@@ -136,13 +138,20 @@ def let_time_run_out(run):
     """The DAG has the limit."""
 
 
+def answer_sigterm(run):
+    """The job prints its last lines while it is being cancelled."""
+    (run.marks / "answer-sigterm").touch()
+    run.trigger()
+
+
 def outlast_run(run):
     """Ages the run by an hour. Airflow skips teardown, so the machines must power themselves off."""
     query = "UPDATE dag_run SET start_date = start_date - interval '1 hour' WHERE run_id = %s RETURNING 1"
     run.site.postgres.rows(query, run.run_id)
     run.wait()
-    run.release()
     patiently(lambda: all(each.state == "stopped" for each in run.cloud.instances()), "the power-off", 180)
+    if run.moment == "job":
+        assert len(run.marked("printed")) == run.case.nodes, "The job had no chance to print its last lines"
 
 
 def pause(run):
@@ -156,7 +165,10 @@ def pause(run):
 
 
 def race(run):
-    """A second run asks for the same name. Both jobs run on one cluster, and both teardowns start at once."""
+    """A second run asks for the same name, and both jobs run on one cluster.
+
+    After a race to launch, both teardowns start at once. Otherwise the first run ends before the second does.
+    """
     rival = run.stack.enter_context(Run(run.site, run.case, rival=run))
     rival.trigger()
     rival.settle()
@@ -165,9 +177,14 @@ def race(run):
     for each in (run, rival):
         each.reach("teardown")
     assert len(run.cloud.instances()) == run.case.nodes, "There are two clusters of one name"
+    assert not set(run.marked("folders")) & set(rival.marked("folders")), "The runs shared a working folder"
     checks.no_orphans(run)
-    for each in (run, rival):
-        each.release("teardown")
+    run.release("teardown")
+    if run.moment != "launch":
+        run.wait()
+        states = [instance.state for instance in run.cloud.instances()]
+        assert states == ["running"] * run.case.nodes, f"The second run's machines are {states}"
+    rival.release("teardown")
     run.wait()
     checks.aftermath(rival)
 

@@ -19,40 +19,43 @@ from sky_airflow import (
 )
 
 NAME = "{{ run_id }}"
-ENVS = {"MARKS": "{{ dag_run.conf.marks }}", "RUN": NAME}
+ENVS = {"MARKS": "{{ dag_run.conf.marks }}"}
 SETUP = """
 set -e
 echo "$SKYPILOT_NODE_RANK" >> "$MARKS/setups"
 touch "$MARKS/at-setup"
 while [ -e "$MARKS/hold-setup" ]; do sleep 1; done
-head -c 100000 /dev/zero > "$RUN/installed"
+head -c 100000 /dev/zero > installed
 """
-# `wrote` and `printed` are the job's own account of what must not be lost.
+# `wrote` and `printed` are the job's own account of what must not be lost. Each file is the run's input,
+# followed by its line in `wrote`, so no two files, ranks or attempts have the same bytes.
 JOB = """
 set -e
-cd "$RUN"
 rank=$SKYPILOT_NODE_RANK
 exec 9> "$MARKS/lock-$rank"
 flock -n 9 || touch "$MARKS/overlap"
 echo "$rank" >> "$MARKS/starts"
+pwd -P >> "$MARKS/folders"
 start=$(grep -cx "$rank" "$MARKS/starts") n=0
 say() { n=$((n + 1)); echo "line $rank.$start.$n."; }
+last_words() { for _ in {1..20}; do say; done; echo "$rank.$start $n" >> "$MARKS/printed"; }
 write() {
-    [ "$rank" = 0 ] || return 0
-    mkdir -p "${1%/*}"; cp data/input draft; mv draft "$1"; echo "$1" >> "$MARKS/wrote"
+    for path in "ckpt/$1" "model/$1"; do
+        cp data/input draft; printf %s "$rank $start $path" >> draft
+        mkdir -p "${path%/*}"; mv draft "$path"; echo "$rank $start $path" >> "$MARKS/wrote"
+    done
 }
+[ ! -e "$MARKS/answer-sigterm" ] || trap 'trap "" TERM; last_words; exit 143' TERM
 test -e installed
 echo "token $TOKEN"
 printf %s "$TOKEN" | sha256sum > "$MARKS/token"
-write ckpt/early
-write model/early
+write shared
+write "early-$rank"
 while [ $n -lt 20 ]; do say; done
 touch "$MARKS/at-job"
 while [ -e "$MARKS/hold-job" ]; do say; sleep 1; done
-write ckpt/late
-write model/late
-for _ in $(seq 20); do say; done
-echo "$rank.$start $n" >> "$MARKS/printed"
+write "late-$rank"
+last_words
 """
 
 
@@ -91,13 +94,11 @@ def phases(dag_id, options={}, cluster_name=None, **dag_options):  # noqa: B006
             return operator(task_id=task_id, cluster=cluster, **arguments, **options.get(task_id, {}))
 
         (
-            task(StorageSyncOperator, "data", source=bucket("data"), destination=f"{NAME}/data")
+            task(StorageSyncOperator, "data", source=bucket("data"), destination="data")
             >> task(SetupOperator, "setup", command=SETUP, envs=ENVS)
-            >> task(
-                StorageSyncOperator, "ckpt", source=f"{NAME}/ckpt", destination=bucket("ckpt"), interval=15
-            )
+            >> task(StorageSyncOperator, "ckpt", source="ckpt", destination=bucket("ckpt"), interval=15)
             >> task(RunOperator, "job", command=JOB, envs=ENVS, secrets={"TOKEN": "planted"})
-            >> task(StorageSyncOperator, "save", source=f"{NAME}/model", destination=bucket("save"))
+            >> task(StorageSyncOperator, "save", source="model", destination=bucket("save"))
         )
         task(TeardownOperator, "teardown", pre_execute=hold("teardown"))
 
