@@ -11,13 +11,13 @@ from tests.rig.airflow import poll
 def deferred_two_node_job(site):
     store = site.stores["s3"]
     bucket = store.new_bucket()
-    script = "write model/early before; await_upgrade; write model/late after"
+    script = "write model/early-$rank before$rank; await_upgrade; write model/late after"
     run = site.trigger("save", script, infra="ssh/lab", nodes=2, bucket=bucket)
     yield from _deferred_across_the_upgrade(run, nodes=2)
     run.release()
 
     _assert_succeeds(run, ranks=["0", "1"])
-    assert store.objects(bucket) == {"early": b"before", "late": b"after"}
+    assert store.objects(bucket) == {"early-0": b"before0", "early-1": b"before1", "late": b"after"}
 
 
 def interval_under_a_running_job(site):
@@ -37,18 +37,19 @@ def interval_whose_job_starts_afterwards(site):
     store = site.stores["s3"]
     bucket = store.new_bucket()
     site.airflow.api("POST", "/pools", json={"name": "closed", "slots": 0})
-    script = "write ckpt/step 1; await_upgrade; write ckpt/step 2"
+    script = "write ckpt/shard-$rank $rank; write ckpt/step 1; await_upgrade; write ckpt/step 2"
     run = site.trigger("interval_held", script, infra="ssh/lab", nodes=2, bucket=bucket)
     run.wait_for("job", "scheduled")
     assert run.states()["checkpoints"] == "success"
     yield
     assert run.marked("ranks") == []
     site.airflow.api("PATCH", "/pools/closed", json={"pool": "closed", "slots": 1, "include_deferred": False})
-    poll(lambda: store.objects(bucket) == {"step": b"1"}, "a periodic upload")
+    shards = {"shard-0": b"0", "shard-1": b"1"}
+    poll(lambda: store.objects(bucket) == {**shards, "step": b"1"}, "a periodic upload")
     run.release()
 
     _assert_succeeds(run, ranks=["0", "1"])
-    assert store.objects(bucket) == {"step": b"2"}
+    assert store.objects(bucket) == {**shards, "step": b"2"}
 
 
 def kept_cluster(site):
