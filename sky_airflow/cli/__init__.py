@@ -3,7 +3,7 @@
 import click
 
 from sky_airflow.cli.check import check
-from sky_airflow.cli.clusters import down, reap, status
+from sky_airflow.cli.clusters import down, fetch, reap, status
 from sky_airflow.cli.demo import demo
 from sky_airflow.cli.doctor import doctor
 from sky_airflow.cli.forward import forward
@@ -26,6 +26,7 @@ from sky_airflow.cli.ssh import ssh, ssh_config
         ssh,
         ssh_config,
         forward,
+        fetch,
         down,
         reap,
         doctor,

@@ -1,7 +1,9 @@
-"""`sky-airflow status`, `down` and `reap`."""
+"""`sky-airflow status`, `down`, `fetch` and `reap`."""
 
 import json
+import re
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,10 +20,11 @@ if TYPE_CHECKING:
 @on_deployment
 async def status(deployment: Deployment, as_json: bool) -> None:
     """List this deployment's clusters."""
+    from sky_airflow.lifecycle.notices import stored
     from sky_airflow.lifecycle.reaper import survey
 
     clusters, problems = await survey(deployment.site, deployment.places)
-    _show(list(clusters.values()), as_json)
+    _show([(members, stored(deployment.site, members)) for members in clusters.values()], as_json)
     _fail_on(problems)
 
 
@@ -35,7 +38,32 @@ async def down(deployment: Deployment, cluster: str, force: bool) -> None:
 
     summary = await tear_down_by_hand(deployment.site, await deployment.cluster(cluster), force)
     if summary["kept"]:
-        raise SkyError("It was stopped and not removed. Use --force to discard what it holds.")
+        raise SkyError(
+            "It was stopped and not removed. Fetch what it holds, or else discard that with --force."
+        )
+
+
+@click.command()
+@click.argument("cluster")
+@click.argument("destination", required=False)
+@click.option("--path", "paths", multiple=True, help="Also copy this path on the nodes.")
+@on_deployment
+async def fetch(
+    deployment: Deployment, cluster: str, destination: str | None, paths: tuple[str, ...]
+) -> None:
+    """Copy what a kept cluster holds, so that it can be removed.
+
+    DESTINATION is a folder on this machine or a bucket's address. By default it is a new folder here.
+    """
+    from sky_airflow.lifecycle import fetch
+    from sky_airflow.spec import address
+
+    members = await deployment.cluster(cluster)
+    destination = destination or f"{members[0].cluster_id}-{time.strftime('%Y%m%d-%H%M%S')}"
+    written = destination if re.match(r"(?i)\w+://|(s3|gs|file):/", destination) else f"file://{destination}"
+    click.echo(
+        await fetch.fetch(deployment.site, members, address.parse(written, "DESTINATION", Path.cwd()), paths)
+    )
 
 
 @click.command()
@@ -44,22 +72,31 @@ async def down(deployment: Deployment, cluster: str, force: bool) -> None:
 async def reap(deployment: Deployment, dry_run: bool) -> None:
     """Delete the machines and disks that have been off for [sky_airflow] reap_after."""
     from sky_airflow.lifecycle import reaper
+    from sky_airflow.spec.cluster import EXPIRING, NO_OUTPUTS
 
     reaped, problems = await reaper.reap(deployment.site, deployment.places, dry_run)
-    verb = "Would delete" if dry_run else "Deleted"
     for node in reaped:
+        is_known = node.holds in (NO_OUTPUTS, EXPIRING)
+        verb = (
+            "Deleted"
+            if not dry_run
+            else "Would delete"
+            if is_known
+            else "Would check for outputs, and delete"
+        )
         click.echo(f"{verb} {node.cluster_name or node.cluster_id}: {node.summary}")
     if not reaped:
         click.echo("Nothing has expired.")
     _fail_on(problems)
 
 
-def _show(clusters: "list[list[Node]]", as_json: bool) -> None:
+def _show(clusters: "list[tuple[list[Node], str | None]]", as_json: bool) -> None:
     import humanize
 
     from sky_airflow.spec.cluster import overview
 
-    rows: list[dict[str, Any]] = sorted(map(overview, clusters), key=lambda row: row["created"])
+    rows: list[dict[str, Any]] = [{**overview(members), "notice": notice} for members, notice in clusters]
+    rows.sort(key=lambda row: row["created"])
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif not rows:
@@ -80,6 +117,8 @@ def _show(clusters: "list[list[Node]]", as_json: bool) -> None:
                 for row in rows
             ],
         )
+        for notice in filter(None, (row["notice"] for row in rows)):
+            click.echo(f"\n{notice}")
 
 
 def _fail_on(problems: list[str]) -> None:

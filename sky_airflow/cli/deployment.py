@@ -91,7 +91,9 @@ def on_deployment(command: Callable[..., Coroutine[Any, Any, int | None]]) -> Ca
     @functools.wraps(command)
     def run(infras: tuple[str, ...], aws_conn_id: str, gcp_conn_id: str, **arguments: Any) -> None:
         try:
-            site = click.get_current_context().obj or _airflows_site(aws=aws_conn_id, gcp=gcp_conn_id)
+            site = click.get_current_context().obj or _airflows_site(
+                aws=aws_conn_id or None, gcp=gcp_conn_id or None
+            )
             show_progress()
             exit_code = asyncio.run(command(Deployment(site, infras), **arguments))
         except SkyError as error:

@@ -45,8 +45,11 @@ class Cloud(ABC):
         """Return once new or stopped nodes are ready for jobs."""
 
     @abstractmethod
-    async def stop(self, nodes: Sequence[Node], keep: bool) -> None:
-        """Power off and leave the disks. With `keep`, they never expire."""
+    async def stop(self, nodes: Sequence[Node], holds: str) -> None:
+        """Power off and leave the disks, marked with what they hold."""
+
+    async def mark(self, nodes: Sequence[Node], holds: str) -> None:  # noqa: B027
+        """Set `Node.holds`, on machines that cannot be asked once they are off."""
 
     async def note_off(self, nodes: Sequence[Node]) -> None:  # noqa: B027
         """Start the clock for nodes that are off since nobody knows when."""

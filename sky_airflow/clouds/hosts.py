@@ -7,7 +7,7 @@ from typing import Any
 
 from sky_airflow.clouds.contract import Cloud
 from sky_airflow.spec import gpus
-from sky_airflow.spec.cluster import Node, Request
+from sky_airflow.spec.cluster import PRECIOUS, Node, Request
 from sky_airflow.spec.errors import InputError, NodeLost
 from sky_airflow.spec.resources import Resources
 from sky_airflow.transport.link import Link
@@ -28,8 +28,8 @@ class ExistingHosts(Cloud):
         await self._note(nodes, state="running", stopped_at=None)
         return await self.refresh(nodes)
 
-    async def stop(self, nodes: Sequence[Node], keep: bool) -> None:
-        await self._note(nodes, state="stopped", stopped_at=time.time(), keep=keep)
+    async def stop(self, nodes: Sequence[Node], holds: str) -> None:
+        await self._note(nodes, state="stopped", stopped_at=time.time(), holds=holds, keep=holds == PRECIOUS)
 
     def _select(self, records: Iterable[dict[str, Any]], cluster_id: str | None) -> list[Node]:
         ours = [

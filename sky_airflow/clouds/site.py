@@ -83,6 +83,10 @@ class Site(ABC):
         """Whether those credentials are for the cloud itself, not only for a store that speaks its API."""
         return self.has_credentials(cloud)
 
+    def command_options(self, cloud: str) -> list[str]:
+        """What a `sky-airflow` command needs in order to use the same credentials."""
+        return []
+
     @abstractmethod
     def aws(self) -> AwsClients: ...
 

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from sky_airflow.clouds.site import Site
-from sky_airflow.lifecycle import nodes
+from sky_airflow.lifecycle import disposal, nodes
+from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.spec import gpus
 from sky_airflow.spec.cluster import Cluster, Node, Request, name_key
 from sky_airflow.spec.errors import InputError
@@ -14,7 +15,8 @@ from sky_airflow.transport.threads import in_thread
 log = logging.getLogger(__name__)
 
 
-async def existing(site: Site, request: Request, alternatives: Sequence[Resources]) -> list[Node]:
+async def existing(attempt: Attempt, request: Request, alternatives: Sequence[Resources]) -> list[Node]:
+    site = attempt.site
     found = await nodes.find(site, request.id, alternatives, unlisted="finish", launching=True)
     # A search passes over a pool's host that is down, so the nodes that a name had are asked one by one.
     if request.name and (described := await in_thread(site.load, name_key(request.name))):
@@ -22,10 +24,7 @@ async def existing(site: Site, request: Request, alternatives: Sequence[Resource
         found += await nodes.refresh(
             site, [node for node in known if node.id not in {each.id for each in found}]
         )
-    # A preempted machine's disk is only worth having if it holds something unsaved.
-    wrecks = [node for node in found if node.lost and not node.keep]
-    await nodes.terminate(site, wrecks)
-    members = await without_duplicates(site, [node for node in found if node not in wrecks])
+    members = await without_duplicates(site, await disposal.without_wrecks(attempt, found))
     if members:
         satisfied_alternative(request, alternatives, members)
         log.info("Cluster %s has %d node(s) already; using them.", request.name or request.id, len(members))

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from sky_airflow.clouds.site import Site
+from sky_airflow.runner.job import run_of
 from sky_airflow.spec.errors import JobFailed
 
 Plain = TypeVar("Plain")
@@ -41,6 +42,21 @@ class Pause(Wait):
         await asyncio.sleep(self.until - time.time())
 
 
+class Runs:
+    """What the scheduler knows of DAG runs. These answers are for callers that have no scheduler."""
+
+    def has_ended(self, run: str) -> bool:
+        return True
+
+    def has_finished(self, owner: dict[str, Any]) -> bool:
+        """About the task that `owner` names."""
+        return False
+
+    def declined(self, owner: dict[str, Any], task: str, item: int | None) -> bool:
+        """Whether the DAG chose not to run this save in the owner's run. False in any doubt."""
+        return False
+
+
 def new_attempt_id() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%d-%H-%M-%S-%f")
 
@@ -56,7 +72,14 @@ class Attempt:
     owner: dict[str, Any] = field(default_factory=dict)
     #: Counts the tries at this work. Each has a log of its own, and gets the job's output from its start.
     try_number: int = 1
+    #: This process did not begin the try.
+    is_taken_over: bool = False
     deadline: float | None = None
+    #: Set once someone has cleared the task, and new each time. The task then wants today's code.
+    clearing: str | None = None
+    #: It brings nothing to its cluster, so it uses the main working folder without holding it.
+    is_guest: bool = False
+    runs: Runs = field(default_factory=Runs)
     done: dict[str, Any] = field(default_factory=dict)
     #: What to abandon if the attempt is cut short.
     under_way: Wait | None = None
@@ -78,7 +101,12 @@ class Attempt:
 
     @property
     def run(self) -> str:
-        return f"{self.owner.get('dag_id')}/{self.owner.get('run_id')}"
+        return run_of(self.owner)
+
+    @property
+    def may_rejoin(self) -> bool:
+        """Whether another process may have submitted this attempt's jobs."""
+        return self.try_number > 1 or self.root.is_taken_over
 
     async def once(self, step: str, action: Callable[[], Awaitable[Plain]]) -> Plain:
         if step not in self.done:
@@ -100,7 +128,18 @@ class Attempt:
         """A part of this attempt, with steps of its own."""
         shared = {
             key: getattr(self, key)
-            for key in ("site", "work", "id", "owner", "try_number", "deadline", "origin")
+            for key in (
+                "site",
+                "work",
+                "id",
+                "owner",
+                "try_number",
+                "deadline",
+                "origin",
+                "clearing",
+                "is_guest",
+                "runs",
+            )
         }
         return Attempt(
             **{**shared, **changes}, done=self.done.setdefault(name, {}), whole=self, part_name=name

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from sky_airflow.lifecycle import nodes
 from sky_airflow.lifecycle.attempt import Attempt
+from sky_airflow.lifecycle.workdir import Code
+from sky_airflow.spec.address import is_within
 from sky_airflow.spec.cluster import Cluster, fingerprint
 from sky_airflow.spec.errors import InputError
 from sky_airflow.transport.threads import together
@@ -27,6 +29,10 @@ class Preparation:
     redo: Callable[[Attempt, Cluster], Awaitable[Any]]
     #: A copy is redone only on the nodes that lack it.
     is_copy: bool = False
+    #: The folder on the nodes that it fills, or uploads on a period.
+    path: str | None = None
+    #: A setup is also redone for a task that has been cleared, in case today's code differs.
+    is_setup: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class History:
     #: In an order in which they can be done.
     preparations: Sequence[Preparation] = ()
     jobs: Sequence[EarlierJob] = ()
+    #: The working folder that the last of them sent.
+    code: Code | None = None
 
     async def catch_up(self, attempt: Attempt, cluster: Cluster) -> None:
         if not (self.preparations or self.jobs):
@@ -48,19 +56,23 @@ class History:
         marks = await attempt.once("marks", lambda: self._marks(attempt, cluster))
         for step in self.preparations:
             lacking = [node for node, its in zip(cluster.nodes, marks, strict=True) if step.work in its]
-            if not lacking:
+            if not (lacking or (step.is_setup and attempt.clearing)):
                 continue
             # It has a name of its own, so that two tasks that both redo it do not cancel each other.
             part = attempt.within(
                 step.work, work=f"{attempt.work}-{fingerprint(step.work)[:6]}", origin=(step.work, step.owner)
             )
-            some = cluster.with_nodes(lacking) if step.is_copy else cluster
+            some = cluster.with_nodes(lacking) if step.is_copy and not self._is_rolled_back(step) else cluster
 
             async def redo(step: Preparation = step, part: Attempt = part, some: Cluster = some) -> None:
                 log.info("Applying %s again.", step.task)
                 await step.redo(part, some)
 
             await attempt.once(f"redone {step.work}", redo)
+
+    def code_for(self, own: Code | None) -> Code | None:
+        """A task with no working folder of its own runs on that of the task before it."""
+        return self.code if not own or (self.code and self.code.source == own.source) else own
 
     async def check_jobs(self, attempt: Attempt, cluster: Cluster) -> None:
         if self.jobs:
@@ -69,6 +81,11 @@ class History:
     def what_to_clear(self, ranks: Iterable[int]) -> str:
         return _advice([job for job in self.jobs if set(job.ranks) & set(ranks)])
 
+    def _is_rolled_back(self, copy: Preparation) -> bool:
+        """An `interval` folder goes back on all nodes alike: to its inputs, and then to its checkpoint."""
+        uploaded = [step.path for step in self.preparations if step.path and not step.is_copy]
+        return any(is_within(str(copy.path), folder) for folder in uploaded)
+
     async def _marks(self, attempt: Attempt, cluster: Cluster) -> list[list[str]]:
         """What each node lacks."""
         works, job_ids = [step.work for step in self.preparations], [job.job_id for job in self.jobs]
@@ -76,7 +93,10 @@ class History:
         by_rank = {node.rank: its for node, its in zip(cluster.nodes, marks, strict=True)}
         gone = [job for job in self.jobs if any(job.job_id in by_rank.get(rank, []) for rank in job.ranks)]
         if gone:
-            raise InputError(f"Cluster {cluster.name} has new machines. {_advice(gone)}")
+            raise InputError(
+                f"Cluster {cluster.name} has new machines, or a later run has reused the working folder. "
+                + _advice(gone)
+            )
         return marks
 
 

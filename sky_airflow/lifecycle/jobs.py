@@ -18,6 +18,7 @@ from sky_airflow.lifecycle.telemetry import merged_charts
 from sky_airflow.lifecycle.watch import JobWait, State, blame, went_wrong
 from sky_airflow.spec.cluster import Cluster, Node, fingerprint
 from sky_airflow.spec.errors import InputError, JobFailed, NodeLost
+from sky_airflow.spec.output import Output
 from sky_airflow.transport.threads import together
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _SHUTDOWN_S = 120
 
 @dataclass(frozen=True)
 class Job:
-    #: run, setup, post_setup, checkout, sync or upload. One phase has at most one job of each.
+    #: Such as run, setup, post_setup, checkout, sync, save or restore. One phase has at most one job of each.
     kind: str
     #: By rank. A rank with none holds its GPUs until the others end.
     scripts: Sequence[str | None] = ()
@@ -40,8 +41,7 @@ class Job:
     ports: Sequence[int] = ()
     #: A node skips the job if it last succeeded there with the same script, variables and this value.
     skip_if_same: object = None
-    #: What syncs are to save of it: sync, task, path, patterns, all_nodes and must_exist.
-    outputs: Sequence[dict[str, Any]] = ()
+    outputs: Sequence[Output] = ()
     #: In place of scripts: one of the runner's modules, and what it is to do on each node.
     module: str | None = None
     requests: Sequence[dict[str, Any]] = ()
@@ -101,7 +101,17 @@ async def is_submitted(attempt: Attempt, cluster: Cluster, kinds: Iterable[str])
 
 def _job_id(attempt: Attempt, cluster: Cluster, kind: str) -> str:
     """Known beforehand, and new only for a new attempt or on new machines."""
-    return f"{attempt.work}-{kind}.{attempt.id}-{fingerprint([node.id for node in cluster.nodes])[:4]}"
+    return f"{attempt.work}-{kind}.{attempt.id}-{cluster.nodes_mark}"
+
+
+async def retire_lost(attempt: Attempt, cluster: Cluster) -> None:
+    """A lost machine's disk may be back in the cluster, with the job that is now to start again."""
+    ending = f".{attempt.id}-{cluster.nodes_mark}"
+    listings = await nodes.ask_all(attempt.site, cluster.nodes, "jobs.listing")
+    for job_id in {row["id"] for rows in listings for row in rows if row["state"] == "lost"}:
+        if job_id.endswith(ending):
+            await nodes.ask_all(attempt.site, cluster.nodes, "jobs.retire", job_id=job_id)
+            await nodes.ask_all(attempt.site, cluster.nodes, "interval.forget_restores", owner=attempt.owner)
 
 
 async def _blame_the_machines(attempt: Attempt, cluster: Cluster, job_id: str, states: list[State]) -> None:
@@ -199,8 +209,8 @@ def _spec(attempt: Attempt, cluster: Cluster, job: Job, job_id: str, rank: int) 
         "once": receipt if job.skip_if_same is not None and script is not None else None,
         "module": job.module,
         "request": job.requests[rank] if job.module else None,
-        "must_upload": [output["task"] for output in job.outputs if output.get("must_exist")],
-        "outputs": [output for output in job.outputs if rank == 0 or output["all_nodes"]],
+        "outputs": [output.plain() for output in job.outputs if rank == 0 or output.all_nodes],
+        "reserved_by": attempt.root.work if rank == 0 and job.scripts else None,
     }
 
 

@@ -80,6 +80,13 @@ def distinct(nodes: Iterable[Node]) -> list[Node]:
     return list({node.id: node for node in nodes}.values())
 
 
+def by_cluster(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+    clusters: dict[str, list[Node]] = {}
+    for node in sorted(distinct(nodes), key=lambda node: node.rank):
+        clusters.setdefault(node.cluster_id, []).append(node)
+    return clusters
+
+
 def can_power_off(site: Site, nodes: Sequence[Node]) -> bool:
     return clouds.named(nodes[0].cloud, site).powers_off
 
@@ -103,7 +110,10 @@ async def refresh(site: Site, nodes: Sequence[Node]) -> list[Node]:
 
 
 async def links(site: Site, nodes: Sequence[Node]) -> list[Link]:
-    return await together(clouds.named(node.cloud, site).link(node) for node in nodes)
+    found = await together(clouds.named(node.cloud, site).link(node) for node in nodes)
+    for node, link in zip(nodes, found, strict=True):
+        link.folder += f"@{node.workspace}" if node.workspace else ""
+    return found
 
 
 async def ask_all(site: Site, nodes: Sequence[Node], operation: str, **arguments: Any) -> list[Any]:

@@ -74,7 +74,7 @@ async def _bring_up(attempt: Attempt, request: Request, avoid: Sequence[str]) ->
     died: dict[str, str] = attempt.done.setdefault("died", {})
 
     async def gather() -> list[list[dict[str, Any]]]:
-        adopted = await adoption.existing(site, request, alternatives)
+        adopted = await adoption.existing(attempt, request, alternatives)
         launched = await failover.launch_missing(site, request, alternatives, adopted, died, avoid)
         return [[node.plain() for node in group] for group in (adopted, launched)]
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 from sky_airflow import clouds
 from sky_airflow.clouds.site import Site
-from sky_airflow.lifecycle import nodes
-from sky_airflow.spec.cluster import Node, name_key
+from sky_airflow.lifecycle import disposal, nodes
+from sky_airflow.lifecycle.attempt import Attempt
+from sky_airflow.spec.cluster import Node
 from sky_airflow.spec.errors import SkyError
 from sky_airflow.spec.resources import Resources
-from sky_airflow.transport.threads import in_thread, together
+from sky_airflow.transport.threads import together
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +29,26 @@ def known_places(site: Site) -> list[Resources]:
 
 async def survey(site: Site, places: Iterable[Resources]) -> tuple[dict[str, list[Node]], list[str]]:
     """The nodes of each cluster, and what went wrong. One place in trouble hides no other."""
-    clusters: dict[str, dict[str, Node]] = {}
+    found: list[Node] = []
     problems = []
 
     async def look(place: Resources) -> None:
         try:
-            for node in await nodes.find(site, None, [place]):
-                clusters.setdefault(node.cluster_id, {})[node.id] = node
+            found.extend(await nodes.find(site, None, [place]))
         except SkyError as error:
             problems.append(f"{place.infra}: {error}")
 
     await together(map(look, places))
-    return {
-        key: sorted(found.values(), key=lambda node: node.rank) for key, found in clusters.items()
-    }, problems
+    return nodes.by_cluster(found), problems
 
 
 async def reap(
     site: Site, places: Iterable[Resources], dry_run: bool = False
 ) -> tuple[list[Node], list[str]]:
-    """Delete the clusters whose every node has expired. Returns those nodes, and what went wrong."""
+    """Delete the clusters whose every node has expired. Returns those nodes, and what went wrong.
+
+    One that nobody has looked at since its last job is started and asked first, though not in a dry run.
+    """
     clusters, problems = await survey(site, places)
     reaped, cutoff = [], time.time() - site.settings.reap_after
     for members in clusters.values():
@@ -58,20 +59,8 @@ async def reap(
         try:
             if undated and not dry_run:
                 await nodes.by_cloud(site, undated, lambda cloud, own: cloud.note_off(own))
-            if expired and not dry_run:
-                await nodes.terminate(site, members)
-                await in_thread(forget_name, site, members[0].cluster_name)
-                log.info(
-                    "Reaped cluster %s on %s.",
-                    members[0].cluster_name or members[0].cluster_id,
-                    members[0].infra,
-                )
-            reaped += members * expired
+            if expired and (dry_run or await disposal.expire(Attempt(site, "reaper"), members)):
+                reaped += members
         except SkyError as error:
             problems.append(f"{members[0].cluster_id}: {error}")
     return reaped, problems
-
-
-def forget_name(site: Site, cluster_name: str | None) -> None:
-    if cluster_name and site.load(name_key(cluster_name)):
-        site.forget(name_key(cluster_name))

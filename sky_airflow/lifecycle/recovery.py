@@ -4,9 +4,10 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from sky_airflow.lifecycle import nodes
+from sky_airflow.lifecycle import nodes, workspaces
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.history import History
+from sky_airflow.lifecycle.jobs import retire_lost
 from sky_airflow.lifecycle.provision import booted
 from sky_airflow.lifecycle.replacement import current_nodes, replace_lost
 from sky_airflow.spec.cluster import Cluster, Node
@@ -27,7 +28,9 @@ async def with_recovery(
 
     async def life(part: Attempt) -> Result:
         whole = await replace_lost(part, known, history, limit) if "replaced" in attempt.done else known
-        cluster = await _awake(part, whole)
+        cluster = await workspaces.hold(part, await _awake(part, whole))
+        if "replaced" in attempt.done:
+            await part.once("retire", lambda: retire_lost(part, cluster))
         await history.catch_up(part, cluster)
         return await action(part, cluster)
 
@@ -45,7 +48,7 @@ async def with_recovery(
 
 
 async def with_outputs(
-    attempt: Attempt, known: Cluster, history: History, action: Action[Result], all_nodes: bool
+    attempt: Attempt, known: Cluster, history: History, action: Action[Result], all_nodes: bool | None
 ) -> Result:
     """Run `action` on the machines that hold a job's outputs. New ones would be of no use."""
 
@@ -53,22 +56,33 @@ async def with_outputs(
         async def look() -> list[dict[str, Any]]:
             return [node.plain() for node in await current_nodes(part, known)]
 
-        needed = known.nodes if all_nodes else known.nodes[:1]
+        needed = known.nodes[:1] if all_nodes is False else known.nodes
         if not nodes.can_power_off(attempt.site, known.nodes):
             cluster = known.with_nodes(needed)
         else:
             members = [Node.model_validate(node) for node in await part.once("nodes", look)]
             members = [node for node in members if node.rank < len(needed)]
             if len(members) < len(needed):
-                raise NodeLost(f"Machines of cluster {known.name} are gone.")
+                raise gone(f"Machines of cluster {known.name} are gone.")
             cluster = known.with_nodes(await booted(part, members, "wake"))
+        cluster = await workspaces.hold(part, cluster, may_take=not history.jobs)
         await history.check_jobs(part, cluster)
         return await action(part, cluster)
 
+    def gone(cause: object) -> InputError:
+        return InputError(f"{cause} {history.what_to_clear(range(len(known.nodes)))}".strip())
+
+    if "lost" not in attempt.done:
+        try:
+            return await _through_restarts(attempt, life)
+        except NodeLost as error:
+            log.warning("%s Looking for its disk.", error)
+            await attempt.abandon()
+            attempt.done["lost"] = True
     try:
-        return await _through_restarts(attempt, life)
+        return await _through_restarts(attempt.within("again", work=f"{attempt.work}-again"), life)
     except NodeLost as error:
-        raise InputError(f"{error} {history.what_to_clear(range(len(known.nodes)))}".strip()) from None
+        raise gone(error) from None
 
 
 async def _through_restarts(attempt: Attempt, life: Callable[[Attempt], Awaitable[Result]]) -> Result:

@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from sky_airflow.lifecycle import nodes
+from sky_airflow.lifecycle import disposal, nodes
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.history import History
 from sky_airflow.lifecycle.provision import provision
@@ -26,8 +26,9 @@ async def replace_lost(attempt: Attempt, known: Cluster, history: History, limit
             try:
                 return (await provision(attempt.within("here"), impatient)).plain()
             except Unavailable as error:
+                if not await disposal.give_up(attempt, await current_nodes(attempt, known)):
+                    raise
                 log.warning("%s\nThe whole cluster moves.", error)
-                await nodes.terminate(attempt.site, await current_nodes(attempt, known))
                 attempt.done["moved"] = True
         avoid = [loss["place"] for loss in memory.get("losses", []) if loss["again"]]
         return (await provision(attempt.within("anywhere"), request, avoid)).plain()
@@ -63,9 +64,8 @@ async def _assess(attempt: Attempt, known: Cluster, history: History, limit: int
     log.info("Recovery %d of at most %d: replacing rank %s.", len(losses), limit, ranks)
     if not survivors or await _must_stay(attempt, known, survivors):
         return False
-    if again:
+    if again and await disposal.give_up(attempt, await current_nodes(attempt, known)):
         log.info("%s keeps losing machines, so the whole cluster moves if it can.", place)
-        await nodes.terminate(attempt.site, survivors)
     return not again
 
 

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sky_airflow.lifecycle import grants, nodes
+from sky_airflow.lifecycle import disposal, intervals, nodes
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.jobs import Job, is_submitted, run_job
-from sky_airflow.lifecycle.workdir import Source, send_workdir
+from sky_airflow.lifecycle.jobs import Job, run_job
+from sky_airflow.lifecycle.versions import using
+from sky_airflow.lifecycle.workdir import Code
 from sky_airflow.spec import gpus, units
 from sky_airflow.spec.cluster import Cluster
-from sky_airflow.spec.errors import InputError, JobFailed, SkyError
+from sky_airflow.spec.errors import InputError
+from sky_airflow.spec.output import Output
 from sky_airflow.spec.scripts import Command, for_each_node
 
 log = logging.getLogger(__name__)
@@ -24,10 +26,12 @@ class Run:
     envs: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     accelerators: Any = None
-    workdir: Source | None = None
+    code: Code | None = None
     detach: bool = False
     ports: Sequence[int] = ()
-    outputs: Sequence[dict[str, Any]] = ()
+    outputs: Sequence[Output] = ()
+    #: The cluster's other jobs that do not come before this one, by task id. None if it has no others at all.
+    later_jobs: Sequence[str] | None = ()
 
 
 async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
@@ -35,9 +39,6 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
     if not any(script and script.strip() for script in scripts):
         raise InputError("command is empty on every node, so there is nothing to run.")
     count = _gpu_count(cluster, wish)
-    # A job that is being rejoined needs nothing from the folder, which this worker may no longer have.
-    if wish.workdir and not await attempt.once("rejoining", lambda: is_submitted(attempt, cluster, ["run"])):
-        await send_workdir(attempt, cluster, wish.workdir, wish.secrets, kinds=())
     job = Job(
         "run",
         scripts,
@@ -48,16 +49,18 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
         wish.ports if wish.detach else (),
         outputs=wish.outputs,
     )
-    if wish.ports and "submit run" not in attempt.done:
-        rank = next(rank for rank, script in enumerate(scripts) if script is not None)
-        log.info("%s", await _how_to_reach(attempt, cluster, rank, wish.ports))
-    outcome = await run_job(attempt, cluster, job)
-    failed_upload = any(state.get("upload_problem") for state in outcome.states)
-    retried = await _upload_again(attempt, cluster, outcome.job_id) if failed_upload else []
+    async with using(attempt, cluster, wish.code, wish.secrets, ["run"]) as version:
+        if "submit run" not in attempt.done:
+            await _get_ready(attempt, cluster, wish, scripts)
+        outcome = await run_job(attempt, cluster, job)
     ended = all(state["state"] == "succeeded" for state in outcome.states)
+    uploaded = (
+        await intervals.conclude(attempt, cluster, outcome, wish.outputs, wish.later_jobs or ())
+        if ended
+        else []
+    )
+    attempt.root.report["uploaded"] = uploaded
     log.info("The job %s.", f"succeeded in {outcome.duration_s:.1f} s" if ended else "runs on, detached")
-    uploaded = {address for state in outcome.states for address in state.get("uploaded") or ()}
-    attempt.root.report["uploaded"] = sorted(uploaded | set(retried))
     ranks = [rank for rank, script in enumerate(scripts) if script is not None]
     return {
         # A service makes nothing that later tasks could miss.
@@ -67,6 +70,7 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
             "job_id": outcome.job_id,
             "ranks": ranks,
             "detached": not ended,
+            "version": version if wish.code else None,
             "result": outcome.states[0].get("result"),
         },
         "job_id": outcome.job_id,
@@ -74,6 +78,17 @@ async def run(attempt: Attempt, cluster: Cluster, wish: Run) -> dict[str, Any]:
         "duration_s": outcome.duration_s if ended else None,
         "result": outcome.states[0].get("result"),
     }
+
+
+async def _get_ready(attempt: Attempt, cluster: Cluster, wish: Run, scripts: Sequence[str | None]) -> None:
+    if wish.outputs:
+        alone = wish.later_jobs is None
+        await attempt.once("expect outputs", lambda: disposal.expect_outputs(attempt, cluster, alone))
+    if any(output.interval for output in wish.outputs):
+        await intervals.restore(attempt, cluster)
+    if wish.ports:
+        rank = next(rank for rank, script in enumerate(scripts) if script is not None)
+        log.info("%s", await _how_to_reach(attempt, cluster, rank, wish.ports))
 
 
 async def _how_to_reach(attempt: Attempt, cluster: Cluster, rank: int, ports: Sequence[int]) -> str:
@@ -84,18 +99,6 @@ async def _how_to_reach(attempt: Attempt, cluster: Cluster, rank: int, ports: Se
     forward = ["sky-airflow", "forward", cluster.name, *map(str, shown), *["--node", str(rank)] * bool(rank)]
     ssh = ["ssh", "-N", *tunnels, *link.endpoint.ssh_arguments()]
     return f"To reach it: {shlex.join(ssh)}\nor: {shlex.join(forward)}"
-
-
-async def _upload_again(attempt: Attempt, cluster: Cluster, job_id: str) -> list[str]:
-    """The job succeeded and must not run again, so a retry of the task comes back to this."""
-    links = await nodes.links(attempt.site, cluster.nodes)
-    await attempt.once("renew", lambda: grants.renew(attempt.site, links, attempt.run))
-    job = Job(f"upload{attempt.try_number}", module="uploads", requests=[{"job_id": job_id}] * len(links))
-    try:
-        return (await run_job(attempt, cluster, job)).states[0]["result"]["addresses"]
-    except (JobFailed, InputError) as error:
-        kind = InputError if isinstance(error, InputError) else SkyError
-        raise kind(f"The job succeeded, but its outputs are not in the bucket. {error}") from None
 
 
 def _gpu_count(cluster: Cluster, wish: Run) -> float | None:

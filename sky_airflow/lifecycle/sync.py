@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sky_airflow.lifecycle import buckets, nodes, worker_copy
+from sky_airflow.lifecycle import buckets, intervals, nodes, saves, worker_copy
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.history import Preparation, prepare
 from sky_airflow.lifecycle.provision import provision
@@ -25,6 +25,8 @@ async def sync(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> dict[st
     """Returns what moved, and as `record` what it takes to do the same on fresh nodes, if that is of use."""
     wish.check()
     record = None
+    if cluster and wish.declared_as and wish.source.kind != "nodes":
+        await attempt.once("withdraw", lambda: saves.withdraw(attempt, cluster, wish))
     if cluster and (wish.destination.kind == "nodes" or wish.interval_s):
         copied_to = wish.destination.path if wish.is_copy else None
         (wish, moves), doer = await prepare(attempt, cluster, _move(attempt, cluster, wish), copied_to)
@@ -47,7 +49,7 @@ async def sync(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> dict[st
     return {
         "source": str(wish.source),
         "destination": str(wish.destination),
-        "files": sum(moved["files"] for moved in (moves if wish.all_nodes else moves[:1])),
+        "files": moves[0]["files"] if moves else 0,
         "bytes_sent": sum(moved["sent_bytes"] for moved in moves),
         "record": record,
     }
@@ -57,31 +59,37 @@ async def _move(attempt: Attempt, cluster: Cluster | None, wish: Sync) -> tuple[
     """Also returns the wish for next time."""
     kinds = {wish.source.kind, wish.destination.kind}
     if "nodes" not in kinds and ("worker" in kinds or not cluster):
-        return wish, await _on_worker(attempt, wish)
+        return wish, await _on_worker(attempt, wish.unglobbed())
     if not cluster:
         raise InputError(
             "A path with no s3://, gs:// or file:// is on the nodes, so this sync needs a cluster."
         )
-    if "worker" in kinds:
+    if wish.interval_s:
+        return await intervals.arm(attempt, cluster, wish), []
+    if wish.source.kind == "nodes":
+        return wish, [await saves.save(attempt, cluster, wish)]
+    if wish.source.kind == "worker":
         links = await nodes.links(attempt.site, cluster.nodes)
-        move = worker_copy.from_nodes if wish.source.kind == "nodes" else worker_copy.to_nodes
-        return wish, await worker_copy.until_stable(lambda: move(wish, links, attempt.work))
+        return wish, await worker_copy.until_stable(
+            lambda: worker_copy.to_nodes(wish.unglobbed(), links, attempt.work)
+        )
     if wish.mode != "COPY":
         await buckets.mount(attempt, cluster, wish)
         return wish, []
-    if wish.interval_s:
-        return await buckets.arm(attempt, cluster, wish), []
-    return wish, await buckets.transfer(attempt, cluster, wish)
+    return wish, await buckets.transfer(attempt, cluster, wish.unglobbed())
 
 
 def recall_sync(task: str, record: dict[str, Any]) -> Preparation:
     wish = Sync.model_validate(record["sync"])
+    if "upload_id" not in record["sync"]:  # Release 0.1 wrote False for its default.
+        wish = wish.model_copy(update={"all_nodes": wish.all_nodes or None})
     return Preparation(
         task,
         record["work"],
         record["owner"],
         lambda attempt, cluster: sync(attempt, cluster, wish),
         wish.is_copy,
+        wish.source.path if wish.interval_s else wish.destination.path if wish.is_copy else None,
     )
 
 
@@ -110,7 +118,7 @@ async def bucket_of(
         for source in sources:
             # As in SkyPilot, one folder gives its contents, and each of several keeps its name.
             inside = bucket.joined(Path(source.path).name) if several else bucket
-            await sync(attempt, None, Sync(source=source, destination=inside))
+            await sync(attempt, None, Sync(source=source, destination=inside, missing_ok=True))
 
     await attempt.once(f"bucket {storage.name}", fill)
     return bucket

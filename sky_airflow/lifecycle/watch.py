@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
@@ -20,6 +21,7 @@ from sky_airflow.transport.threads import together
 State = dict[str, Any]
 
 _ABANDON_LIMIT_S = 25
+_LAST_LINES_LIMIT_S = 3
 _LAST_UPLOAD_LIMIT_S = 900
 
 
@@ -55,9 +57,8 @@ class JobWait(Wait):
                 )
         except _Done:
             if len(links) > 1 and any(map(went_wrong, watch.states)):
-                await self.abandon(
-                    site
-                )  # Also where a rank had ended, since others may have started things there.
+                # Also where a rank had ended, since others may have started things there.
+                await self._cancel(site, _ABANDON_LIMIT_S, leftovers=False)
         except NodeLost:
             # The survivors' last uploads are what the job will resume from.
             await self._cancel(site, _LAST_UPLOAD_LIMIT_S, leftovers=True)
@@ -65,7 +66,15 @@ class JobWait(Wait):
         return watch.states
 
     async def abandon(self, site: Site) -> None:
+        began = time.monotonic()
         await self._cancel(site, _ABANDON_LIMIT_S, leftovers=False)
+        if self.ours and self.reader:  # Nobody else will read the lines that it printed last.
+            with contextlib.suppress(SkyError, TimeoutError):
+                async with asyncio.timeout(
+                    min(_LAST_LINES_LIMIT_S, began + _ABANDON_LIMIT_S - time.monotonic())
+                ):
+                    watch = _Watch(self, await nodes.links(site, self.nodes))
+                    await together(map(watch.follow, range(len(self.nodes))))
 
     async def _cancel(self, site: Site, limit_s: float, leftovers: bool) -> None:
         async def cancel(node: Node) -> None:

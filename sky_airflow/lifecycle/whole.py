@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import getpass
 import logging
+import os
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sky_airflow.clouds.site import Site
 from sky_airflow.lifecycle import nodes
-from sky_airflow.lifecycle.attempt import Attempt
+from sky_airflow.lifecycle.attempt import Attempt, Runs
 from sky_airflow.lifecycle.history import History, Preparation
 from sky_airflow.lifecycle.provision import provision
 from sky_airflow.lifecycle.reaper import survey
@@ -22,6 +25,7 @@ from sky_airflow.lifecycle.run import Run, run
 from sky_airflow.lifecycle.setup import Setup, set_up
 from sky_airflow.lifecycle.sync import bucket_of, recall_sync, sync
 from sky_airflow.lifecycle.teardown import Teardown, tear_down
+from sky_airflow.lifecycle.workdir import Code
 from sky_airflow.spec import address, layout, scripts, units
 from sky_airflow.spec.cluster import Cluster, Node, Request, fingerprint, identity
 from sky_airflow.spec.errors import InputError, JobFailed, SkyError
@@ -35,6 +39,14 @@ log = logging.getLogger(__name__)
 
 MAX_RECOVERIES = 10
 _LAUNCH_GRACE_S = 10
+
+
+class _Commands(Runs):
+    """A run is a command on this machine, and its id starts with the process's."""
+
+    def has_ended(self, run: str) -> bool:
+        pid = run.rpartition("/")[2].partition("-")[0]
+        return not (pid.isdigit() and int(pid) != os.getpid() and psutil.pid_exists(int(pid)))
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class Whole:
 
         Cancelling it stops the job and still tears down.
         """
-        run_id = "kept" if self.keep else uuid.uuid4().hex[:8]
+        run_id = f"{os.getpid()}-{uuid.uuid4().hex[:8]}"
         # All are checked before any starts, so that a chain cannot stop half way for this.
         plans = [
             (task, self._request(task, run_id, number), self._steps(task))
@@ -69,7 +81,7 @@ class Whole:
                 await self._perform(steps, cluster, task.retries or 0)
             finally:
                 if not self.keep:
-                    ending = asyncio.ensure_future(self._end(request, cluster, steps))
+                    ending = asyncio.ensure_future(self._end(request, cluster))
                     try:
                         await asyncio.shield(ending)
                     finally:
@@ -92,7 +104,8 @@ class Whole:
     def _request(self, task: Task, run_id: str, number: int) -> Request:
         idle = task.idle_timeout
         return Request(
-            id=identity(self._label, run_id, number),
+            id=identity(self._label, "kept" if self.keep else run_id, number),
+            reused=self.keep,
             hardware=tuple(self.places(task)),
             num_nodes=task.num_nodes,
             owner={
@@ -117,8 +130,8 @@ class Whole:
             return partial(_mount, **given)
         given["envs"] = scripts.variables(given.get("envs"), "envs")
         given["secrets"] = self._secrets(given.get("secrets") or {})
-        if isinstance(given.get("workdir"), str):
-            given["workdir"] = Path(given["workdir"])
+        if workdir := given.pop("workdir", None):
+            given["code"] = Code(Path(workdir) if isinstance(workdir, str) else workdir)
         return (
             partial(run, wish=Run(**given)) if step.kind == "run" else partial(set_up, setup=Setup(**given))
         )
@@ -176,7 +189,9 @@ class Whole:
     ) -> dict[str, Any]:
         owner, number = {**cluster.request.owner, "task_id": step.name}, 1
         while True:
-            attempt = Attempt(self.site, identity(step.name, owner), owner=owner, try_number=number)
+            attempt = Attempt(
+                self.site, identity(step.name, owner), owner=owner, try_number=number, runs=_Commands()
+            )
             try:
                 return await with_recovery(attempt, cluster, history, action, MAX_RECOVERIES)
             except JobFailed as error:
@@ -187,13 +202,12 @@ class Whole:
             finally:
                 await attempt.abandon()
 
-    async def _end(self, request: Request, cluster: Cluster | None, steps: list[Any]) -> None:
+    async def _end(self, request: Request, cluster: Cluster | None) -> None:
         wish = Teardown(
             request.id,
             request.hardware,
             cluster.nodes if cluster else (),
             is_leftover=lambda job: True,
-            may_hold_more=any("MOUNT" in _mode(step.arguments.get("source")) for step, _ in steps),
         )
         summary = await tear_down(Attempt(self.site, f"{request.id}-down", owner=request.owner), wish)
         if not summary["kept"]:
@@ -203,7 +217,7 @@ class Whole:
 
 
 async def _mount(
-    attempt: Attempt, cluster: Cluster, source: str | Storage, destination: str
+    attempt: Attempt, cluster: Cluster, source: str | Storage, destination: str, missing_ok: bool = False
 ) -> dict[str, Any]:
     here = Path.cwd()
     wish = Sync(
@@ -211,10 +225,7 @@ async def _mount(
         if isinstance(source, Storage)
         else address.parse(source, "source", here),
         destination=address.parse(destination, "destination", here),
-        mode=_mode(source),
+        mode=read_mode(source.mode) if isinstance(source, Storage) else "COPY",
+        missing_ok=missing_ok,
     )
     return await sync(attempt, cluster, wish)
-
-
-def _mode(source: object) -> str:
-    return read_mode(source.mode) if isinstance(source, Storage) else "COPY"

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sky_airflow.lifecycle import nodes
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.lifecycle.jobs import Job, is_submitted, run_job
+from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.worker_copy import until_stable
 from sky_airflow.runner.mirror import split_keys
 from sky_airflow.spec.cluster import Cluster
@@ -21,75 +22,86 @@ from sky_airflow.transport.threads import in_thread, together
 
 log = logging.getLogger(__name__)
 
-#: A folder on the worker, or a git `url` and `ref`.
-Source = Path | Mapping[str, Any]
+#: Its `source`, the `digest` of its contents, its `commit` if it has one, and whether it `is_git` by URL.
+Version = dict[str, Any]
 
 _NAMED_IN_LOG = 10
 
-# The URL and ref arrive as variables, so they are never read as shell text or as options.
-_CHECKOUT = r"""
-set -e
-command -v git >/dev/null || { echo "A git workdir needs git on the node."; exit 1; }
-export GIT_TERMINAL_PROMPT=0
-if [ -n "$GIT_TOKEN" ]; then
-  export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=credential.helper
-  export GIT_CONFIG_VALUE_0='!echo username=x-access-token; echo "password=$GIT_TOKEN"; :'
-fi
-git -c init.defaultBranch=main init -q
-git config -- remote.origin.url "$SKY_GIT_URL"
-git config remote.origin.fetch '+refs/heads/*:refs/remotes/origin/*'
-if git fetch -q --tags --force -- origin "$SKY_GIT_REF" 2>/dev/null; then
-  commit=$(git rev-parse 'FETCH_HEAD^{commit}')
-else  # A short commit id cannot be fetched by name.
-  git fetch -q --tags --force origin
-  commit=$(git rev-parse -q --verify "$SKY_GIT_REF^{commit}") ||
-    { echo "There is no ref $SKY_GIT_REF."; exit 1; }
-fi
-undoes=$(git status --porcelain --untracked-files=no | grep -q . && echo true || echo false)
-git checkout -q --force --detach "$commit"
-git submodule -q update --init --recursive
-echo "Checked out $commit."
-printf '{"commit": "%s", "undid_edits": %s}' "$commit" "$undoes" > "$SKY_RESULT"
-"""
+
+@dataclass(frozen=True)
+class Code:
+    #: A folder on the worker, or a git `url` and `ref`.
+    origin: Path | Mapping[str, Any]
+    #: What an earlier task of this run got from there.
+    earlier: Version | None = None
+
+    @classmethod
+    def of(cls, version: Version) -> "Code":
+        url, _, ref = version["source"].rpartition(" at ")
+        return cls({"url": url, "ref": ref} if version.get("is_git") else Path(version["source"]), version)
+
+    @property
+    def source(self) -> str:
+        return str(self.origin) if isinstance(self.origin, Path) else "{} at {}".format(*self.url_and_ref)
+
+    @property
+    def url_and_ref(self) -> tuple[str, str]:
+        assert isinstance(self.origin, Mapping)
+        url, ref = str(self.origin.get("url") or ""), str(self.origin.get("ref") or "HEAD")
+        if not url or self.origin.keys() - {"url", "ref"} or "-" in (url[0], ref[0]):
+            raise InputError(
+                "A git workdir is {'url': ..., 'ref': ...}, where ref is a branch, tag or commit."
+            )
+        if re.match(r"(?i)https?://[^/]*@", url):
+            raise InputError(
+                "The workdir's URL holds a login. Pass it as secrets={'GIT_TOKEN': '<Variable>'} instead."
+            )
+        return url, ref
 
 
-async def send_workdir(
-    attempt: Attempt, cluster: Cluster, source: Source, secrets: dict[str, str], kinds: Iterable[str]
-) -> str:
-    """Returns a digest of the folder's contents, or the commit. `kinds` are the jobs that will follow.
+async def send(
+    attempt: Attempt, cluster: Cluster, code: Code, secrets: dict[str, str], commit: str | None
+) -> Version:
+    """A repository is sent at `commit`, if given. Where this undoes setup's edits, setup runs again."""
+    if isinstance(folder := code.origin, Path):
+        return await until_stable(lambda: _send_folder(attempt, cluster, folder))
+    return await _check_out(attempt, cluster, code, secrets, commit, fetch_only=False)
 
-    Where this undoes an edit, setup may have made it, and so is not skipped next time.
-    """
-    if isinstance(source, Path):
-        return await attempt.once(
-            "workdir", lambda: until_stable(lambda: _send_folder(attempt, cluster, source, kinds))
-        )
-    return await attempt.once("workdir", lambda: _check_out(attempt, cluster, source, secrets))
+
+async def todays(attempt: Attempt, cluster: Cluster, code: Code, secrets: dict[str, str]) -> Version:
+    """What `send` would send."""
+    if isinstance(code.origin, Path):
+        return _version(code.origin, await in_thread(folders.read, code.origin))
+    return await _check_out(
+        attempt, cluster.with_nodes(cluster.nodes[:1]), code, secrets, None, fetch_only=True
+    )
 
 
 async def _check_out(
-    attempt: Attempt, cluster: Cluster, source: Mapping[str, Any], secrets: dict[str, str]
-) -> str:
-    job = Job("checkout", [_CHECKOUT] * len(cluster.nodes), _git_envs(source), secrets)
-    results = [state["result"] for state in (await run_job(attempt, cluster, job)).states]
-    edited = [node for node, result in zip(cluster.nodes, results, strict=True) if result["undid_edits"]]
-    await nodes.ask_all(attempt.site, edited, "marks.forget_setups")
-    if len({result["commit"] for result in results}) > 1:
+    attempt: Attempt,
+    cluster: Cluster,
+    code: Code,
+    secrets: dict[str, str],
+    commit: str | None,
+    fetch_only: bool,
+) -> Version:
+    url, ref = code.url_and_ref
+    requests = [{"url": url, "ref": commit or ref, "fetch_only": fetch_only}] * len(cluster.nodes)
+    job = Job("fetch" if fetch_only else "checkout", secrets=secrets, module="checkout", requests=requests)
+    commits = {state["result"]["commit"] for state in (await run_job(attempt, cluster, job)).states}
+    if len(commits) > 1:
         raise SourceChanged("The ref moved while the nodes were fetching it.")
-    return results[0]["commit"]
+    return {"source": code.source, "digest": min(commits), "commit": min(commits), "is_git": True}
 
 
-async def _send_folder(attempt: Attempt, cluster: Cluster, folder: Path, kinds: Iterable[str]) -> str:
+async def _send_folder(attempt: Attempt, cluster: Cluster, folder: Path) -> Version:
     links = await nodes.links(attempt.site, cluster.nodes)
     targets = [Place(".", link) for link in links]
-    # Connecting, reading the folder here and looking at it there all overlap.
-    surveys, rejoining, workdir = await asyncio.gather(
+    # Reading the folder here and looking at it there overlap.
+    surveys, workdir = await asyncio.gather(
         together(target.do("survey", token=attempt.work, receipt=RECEIPT) for target in targets),
-        is_submitted(attempt, cluster, kinds),
         in_thread(folders.read, folder),
     )
-    if rejoining:  # The job may have changed its files, which must not be put back.
-        return workdir.digest
     await together(
         link.ask("marks.forget_setups")
         for link, survey in zip(links, surveys, strict=True)
@@ -103,15 +115,8 @@ async def _send_folder(attempt: Attempt, cluster: Cluster, folder: Path, kinds: 
         for target, survey in zip(targets, surveys, strict=True)
     )
     log.info("Working folder %s: %s.", folder, describe(copies))
-    return workdir.digest
+    return _version(folder, workdir)
 
 
-def _git_envs(source: Mapping[str, Any]) -> dict[str, str]:
-    url, ref = str(source.get("url") or ""), str(source.get("ref") or "HEAD")
-    if not url or source.keys() - {"url", "ref"} or "-" in (url[0], ref[0]):
-        raise InputError("A git workdir is {'url': ..., 'ref': ...}, where ref is a branch, tag or commit.")
-    if re.match(r"(?i)https?://[^/]*@", url):
-        raise InputError(
-            "The workdir's URL holds a login. Pass it as secrets={'GIT_TOKEN': '<Variable>'} instead."
-        )
-    return {"SKY_GIT_URL": url, "SKY_GIT_REF": ref}
+def _version(folder: Path, workdir: folders.Workdir) -> Version:
+    return {"source": str(folder), "digest": workdir.digest, "commit": workdir.commit}

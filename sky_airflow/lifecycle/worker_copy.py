@@ -1,10 +1,12 @@
-"""Syncs between the Airflow worker and the nodes."""
+"""Syncs from the Airflow worker to the nodes."""
 
 import logging
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from sky_airflow.spec.errors import SourceChanged
+from sky_airflow.runner.manifest import IF_OPTIONAL, Manifest
+from sky_airflow.spec.errors import InputError, SourceChanged
 from sky_airflow.spec.sync import Moved, Sync
 from sky_airflow.transport.copy import Place, copy
 from sky_airflow.transport.link import Link
@@ -20,22 +22,28 @@ async def to_nodes(wish: Sync, links: Sequence[Link], token: str) -> list[Moved]
     # The nodes are greeted meanwhile, so that connecting and reading overlap.
     greetings = (link.call("node.records") for link in links)
     (manifest, _), *_ = await together([source.do("scan", patterns=wish.patterns), *greetings])
+    if not has_files(manifest):
+        return nothing_at(wish, os.path.exists(source.path))
     return await together(
         copy(source, manifest, Place(wish.destination.path, link), token, wish.delete, patterns=wish.patterns)
         for link in links
     )
 
 
-async def from_nodes(wish: Sync, links: Sequence[Link], token: str) -> list[Moved]:
-    async def download(rank: int, link: Link) -> Moved:
-        source, destination = Place(wish.source.path, link), Place(wish.destination_of(rank).path)
-        since = (await source.do("now")).value
-        manifest = (await source.do("scan", patterns=wish.patterns)).value
-        moved = await copy(source, manifest, destination, token, wish.delete, patterns=wish.patterns)
-        await link.ask("unsaved.mark_saved", path=source.path, since=since, patterns=wish.patterns)
-        return moved
+def has_files(manifest: Manifest) -> bool:
+    return any(entry[0] != "dir" for entry in manifest.values())
 
-    return await together(map(download, range(len(links)), links if wish.all_nodes else links[:1]))
+
+def nothing_at(wish: Sync, exists: bool, where: str = "", is_glob: bool = False) -> list[Moved]:
+    if wish.missing_ok:
+        return [{"files": 0, "sent_files": 0, "sent_bytes": 0}]
+    what = (
+        "does not exist" if not exists else "matches no file" if wish.patterns or is_glob else "has no files"
+    )
+    source = wish.source.path + "".join(wish.glob).lstrip("/")
+    raise InputError(
+        f"{source} {what} on {where or os.uname().nodename}. Nothing was copied or deleted. {IF_OPTIONAL}"
+    )
 
 
 async def until_stable(action: Callable[[], Awaitable[Result]]) -> Result:

@@ -14,16 +14,19 @@ from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGro
 from sky_airflow.operators.phase import Phase, spare_retries
 from sky_airflow.operators.provision import ProvisionOperator
 from sky_airflow.operators.rendering import Renderer
-from sky_airflow.operators.wiring import ProvisionId, WiringPartial, cluster_of, wire
+from sky_airflow.operators.wiring import ProvisionId, WiringPartial, cluster_of, companions, may_have, wire
 from sky_airflow.spec import units
 from sky_airflow.spec.errors import InputError
 
 if TYPE_CHECKING:
     from sky_airflow.lifecycle.history import EarlierJob, History, Preparation
     from sky_airflow.lifecycle.recovery import Action
+    from sky_airflow.lifecycle.workdir import Code
     from sky_airflow.operators.turn import TaskAttempt
     from sky_airflow.spec.cluster import Cluster
 
+    #: An Action that also takes the `history`.
+    Act = Callable[..., Awaitable[dict[str, Any]]]
     Recover = Callable[[TaskAttempt, Cluster, History, Action[Any]], Awaitable[Any]]
 
 DEFAULT_RECOVERIES = 10
@@ -93,9 +96,9 @@ class OnCluster(Phase):
         raise NotImplementedError
 
     async def on_cluster(
-        self, attempt: "TaskAttempt", context: Any, action: "Action[dict[str, Any]]", recover: "Recover"
+        self, attempt: "TaskAttempt", context: Any, act: "Act", recover: "Recover"
     ) -> dict[str, Any]:
-        """Run `action` under `recover`, and leave its record in XCom."""
+        """Run `act` under `recover`, and leave its record in XCom."""
         from sky_airflow.operators.records import RECORD_KEY, history_of, records_before
         from sky_airflow.spec.cluster import Cluster
 
@@ -116,7 +119,8 @@ class OnCluster(Phase):
         attempt.site.conn_ids.update(known.request.conn_ids)
         attempt.report["cluster_id"] = known.id
         history = history_of(self, context, await attempt.once("records", read_records))
-        outcome = await recover(attempt, known, history, action)
+        attempt.is_guest = known.is_shared and self._brings_nothing()
+        outcome = await recover(attempt, known, history, functools.partial(act, history=history))
         if record := outcome.pop("record"):
             context["ti"].xcom_push(RECORD_KEY, record)
         attempt.report.update(outcome)
@@ -124,6 +128,16 @@ class OnCluster(Phase):
 
     def cluster_name(self, context: Any) -> str:
         return Renderer(self, context, set())(self.cluster)
+
+    def _brings_nothing(self) -> bool:
+        """Whether the DAG only works on what is there. If it only names the cluster, just code counts."""
+        task: Any = self.dag.get_task(self.task_id)
+        tasks = [task, *companions(task)]
+        prepares = any(each.operator_class.kind in ("setup", "sync") for each in tasks)
+        return not (
+            any(may_have(each, "workdir") for each in tasks)
+            or (prepares and not isinstance(cluster_of(task), str))
+        )
 
     @classmethod
     def _check(cls, cluster: object) -> None:
@@ -140,12 +154,14 @@ def provision_index(provision: BaseOperator, attempt: "TaskAttempt") -> int:
     return attempt.owner["map_index"] if provision.get_closest_mapped_task_group() else -1
 
 
-def workdir_source(task: Any, workdir: Any) -> Path | Mapping[str, Any] | None:
+def code_of(task: Any, workdir: Any, earlier: Any = None) -> "Code | None":
+    from sky_airflow.lifecycle.workdir import Code
+
     if workdir is None or isinstance(workdir, Mapping):
-        return workdir
+        return None if workdir is None else Code(workdir, earlier)
     if not isinstance(workdir, str | os.PathLike) or not str(workdir).strip():
         raise InputError(f"workdir must be a folder or {{'url': ..., 'ref': ...}}, not {workdir!r}.")
-    return Path(task.dag.fileloc).parent / Path(workdir).expanduser()
+    return Code(Path(os.path.normpath(Path(task.dag.fileloc).parent / Path(workdir).expanduser())), earlier)
 
 
 def recovering(limit: Any) -> "Recover":

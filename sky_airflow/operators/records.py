@@ -5,6 +5,7 @@ from typing import Any
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from sky_airflow.lifecycle.history import EarlierJob, History
+from sky_airflow.lifecycle.workdir import Code
 from sky_airflow.operators.wiring import companions
 
 RECORD_KEY = "sky_record"
@@ -16,7 +17,15 @@ def history_of(task: Any, context: Any, records: list[tuple[str, dict[str, Any]]
     return History(
         preparations=[step for step in steps if step and not isinstance(step, EarlierJob)],
         jobs=[step for step in steps if isinstance(step, EarlierJob)],
+        code=_latest_code(records),
     )
+
+
+def _latest_code(records: list[tuple[str, dict[str, Any]]]) -> Code | None:
+    """None if the instances of a mapped task each brought their own, since none of those is the one."""
+    sent = [(task_id, record["version"]) for task_id, record in records if record.get("version")]
+    versions = {version["source"]: version for task_id, version in sent if task_id == sent[-1][0]}
+    return Code.of(*versions.values()) if len(versions) == 1 else None
 
 
 def records_before(task: Any, ti: Any) -> list[tuple[str, dict[str, Any]]]:

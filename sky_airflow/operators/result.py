@@ -26,7 +26,9 @@ class ResultOperator(BaseOperator):
             raise AirflowFailException(
                 f"These tasks never ran, since one before them failed: {', '.join(blocked)}."
             )
-        if states.marked_failed:
+        # After a timeout, a task that was cut short looks as if it had skipped itself.
+        may_have_timed_out = bool(self.dag.dagrun_timeout and context["dag_run"].clear_number)
+        if states.was_cut_short(may_have_timed_out):
             raise AirflowFailException(
                 "The run was stopped from outside, and its remaining tasks were skipped."
             )

@@ -1,17 +1,19 @@
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sky_airflow.operators import assets
-from sky_airflow.operators.on_cluster import DEFAULT_RECOVERIES, OnCluster, recovering, workdir_source
-from sky_airflow.operators.outputs import outputs_of
+from sky_airflow.operators.on_cluster import DEFAULT_RECOVERIES, OnCluster, code_of, recovering
+from sky_airflow.operators.outputs import later_jobs, outputs_of
 from sky_airflow.spec import units
 from sky_airflow.spec.scripts import Command, split_secrets, variables
 
 if TYPE_CHECKING:
-    from sky_airflow.lifecycle.history import EarlierJob
+    from sky_airflow.lifecycle.attempt import Attempt
+    from sky_airflow.lifecycle.history import EarlierJob, History
     from sky_airflow.operators.turn import TaskAttempt
+    from sky_airflow.spec.cluster import Cluster
 
 
 class RunOperator(OnCluster):
@@ -70,14 +72,17 @@ class RunOperator(OnCluster):
             variables(self.envs, "envs"),
             attempt.site.secrets(self.secrets, self.inline_secrets),
             self.accelerators,
-            workdir_source(self, self.workdir),
+            code_of(self, self.workdir),
             detach,
             ports,
             outputs_of(self, attempt.owner, context),
+            later_jobs(self, context),
         )
-        outcome = await self.on_cluster(
-            attempt, context, partial(run, wish=wish), recovering(self.max_recoveries)
-        )
+
+        async def act(part: "Attempt", cluster: "Cluster", history: "History") -> dict[str, Any]:
+            return await run(part, cluster, replace(wish, code=history.code_for(wish.code)))
+
+        outcome = await self.on_cluster(attempt, context, act, recovering(self.max_recoveries))
         assets.emit(self, context, attempt.report.pop("uploaded"), outcome["result"])
         return outcome
 

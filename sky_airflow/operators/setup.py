@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk._shared.secrets_masker import redact
 
-from sky_airflow.operators.on_cluster import DEFAULT_RECOVERIES, OnCluster, recovering, workdir_source
+from sky_airflow.operators.on_cluster import DEFAULT_RECOVERIES, OnCluster, code_of, recovering
 from sky_airflow.operators.outputs import argument
 from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.scripts import Command, split_secrets, variables
 
 if TYPE_CHECKING:
     from sky_airflow.lifecycle.attempt import Attempt
-    from sky_airflow.lifecycle.history import Preparation
+    from sky_airflow.lifecycle.history import History, Preparation
+    from sky_airflow.lifecycle.workdir import Code
     from sky_airflow.operators.turn import TaskAttempt
     from sky_airflow.spec.cluster import Cluster
 
@@ -60,11 +61,10 @@ class SetupOperator(OnCluster):
     async def perform(self, attempt: "TaskAttempt", context: Any) -> dict[str, Any]:
         arguments = {name: getattr(self, name) for name in _RECORDED}
 
-        async def act(part: "Attempt", cluster: "Cluster") -> dict[str, Any]:
-            outcome = await _set_up(self, arguments, part, cluster)
+        async def act(part: "Attempt", cluster: "Cluster", history: "History") -> dict[str, Any]:
+            code = history.code_for(code_of(self, self.workdir))
+            outcome = await _set_up(self, arguments, code, part, cluster)
             kept = {name: value for name, value in arguments.items() if _can_be_recorded(value)}
-            if isinstance(self.workdir, Mapping):  # A branch may move before the record is needed.
-                kept["workdir"] = {**self.workdir, "ref": outcome["workdir"]}
             return {**outcome, "record": {**outcome["record"], "arguments": kept}}
 
         return await self.on_cluster(attempt, context, act, recovering(self.max_recoveries))
@@ -72,6 +72,7 @@ class SetupOperator(OnCluster):
     @classmethod
     def recall(cls, task: Any, record: dict[str, Any], context: Any) -> "Preparation":
         from sky_airflow.lifecycle.history import Preparation
+        from sky_airflow.lifecycle.workdir import Code
 
         async def redo(attempt: "Attempt", cluster: "Cluster") -> None:
             # What could not be recorded is read from the DAG again.
@@ -82,16 +83,20 @@ class SetupOperator(OnCluster):
                 raise InputError(
                     f"{lost[0]} of {task.task_id} cannot be known here. Clear that task and all downstream."
                 )
-            await _set_up(task, {**record["arguments"], **unrecorded}, attempt, cluster)
+            arguments, version = {**record["arguments"], **unrecorded}, record.get("version")
+            code = Code.of(version) if version else code_of(task, arguments["workdir"])
+            await _set_up(task, arguments, code, attempt, cluster)
 
-        return Preparation(task.task_id, record["work"], record["owner"], redo)
+        return Preparation(task.task_id, record["work"], record["owner"], redo, is_setup=True)
 
 
-async def _set_up(task: Any, arguments: dict[str, Any], attempt: Any, cluster: "Cluster") -> dict[str, Any]:
+async def _set_up(
+    task: Any, arguments: dict[str, Any], code: "Code | None", attempt: Any, cluster: "Cluster"
+) -> dict[str, Any]:
     from sky_airflow.lifecycle.setup import Setup, set_up
 
     wish = Setup(
-        workdir_source(task, arguments["workdir"]),
+        code,
         arguments["command"],
         arguments["post_setup"],
         variables(arguments["envs"], "envs"),

@@ -38,6 +38,10 @@ class AirflowSite(Site):
         extra = self.connection(str(self.conn_ids[cloud])).extra_dejson
         return not units.flag(extra.get("buckets_only", False), "buckets_only")
 
+    def command_options(self, cloud: str) -> list[str]:
+        conn_id = self.conn_ids.get(cloud)
+        return [] if conn_id == DEFAULT_CONN_IDS.get(cloud) else [f"--{cloud}-conn-id", conn_id or ""]
+
     def aws(self) -> AwsClients:
         with needs_extra("aws"):
             from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook

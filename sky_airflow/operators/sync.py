@@ -24,10 +24,10 @@ class StorageSyncOperator(OnCluster):
     """Copies a file, or a folder's contents, and succeeds only when the bytes are there and checked.
 
     `s3://` and `gs://` are buckets and `file://` is the Airflow worker. Anything else is a path on the
-    nodes, relative to the working folder. Data goes to every node and comes from rank 0.
+    nodes, relative to the working folder. Data goes to every node, and comes from all as one tree.
 
     :param cluster: Not needed if neither end is on the nodes.
-    :param source: An address, or a `Storage`, whose bucket is first created and filled.
+    :param source: An address, which may be a glob, or a `Storage`, whose bucket is first created and filled.
     :param destination: An address, or a `Storage`, whose bucket is first created.
     :param mode: `COPY`, or for a bucket as source also `MOUNT` or `MOUNT_CACHED`.
     :param interval: Have the nodes upload on this period and when each job ends. Put the task before the job.
@@ -35,12 +35,13 @@ class StorageSyncOperator(OnCluster):
     :param delete: Also remove from `destination` whatever `source` lacks.
     :param include: Patterns, as in .gitignore. Only the files that match are copied.
     :param exclude: Patterns of files to leave out.
-    :param all_nodes: Save from every node, each into `rank-<n>/`.
+    :param all_nodes: True saves each node into `rank-<n>/`. False saves rank 0 and gives up the others.
+    :param missing_ok: A source that is absent or empty is no failure.
     """
 
     template_fields = (
         *("source", "destination", "mode", "interval", "resume", "delete", "include", "exclude", "all_nodes"),
-        *("aws_conn_id", "gcp_conn_id"),
+        *("missing_ok", "aws_conn_id", "gcp_conn_id"),
     )
     operator_extra_links = (RunLink(), BucketLink())
     kind = "sync"
@@ -60,7 +61,8 @@ class StorageSyncOperator(OnCluster):
         delete: bool | str = False,
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
-        all_nodes: bool | str = False,
+        all_nodes: bool | str | None = None,
+        missing_ok: bool | str = False,
         **kwargs: Any,
     ) -> None:
         # Wiring reads these two.
@@ -74,6 +76,7 @@ class StorageSyncOperator(OnCluster):
         self.include = include
         self.exclude = exclude
         self.all_nodes = all_nodes
+        self.missing_ok = missing_ok
         XComArg.apply_upstream_relationship(
             self, [vars(end) for end in (source, destination) if isinstance(end, Storage)]
         )
@@ -81,19 +84,24 @@ class StorageSyncOperator(OnCluster):
     async def perform(self, attempt: "TaskAttempt", context: Any) -> dict[str, Any]:
         from sky_airflow.lifecycle.recovery import with_outputs
         from sky_airflow.lifecycle.sync import bucket_of, sync
+        from sky_airflow.operators.outputs import declared_as
         from sky_airflow.spec.sync import Sync
 
-        options = {
+        options: dict[str, Any] = {
             "mode": read_mode(self.mode),
             "interval_s": None if self.interval is None else units.seconds(self.interval, "interval"),
-            **{name: units.flag(getattr(self, name), name) for name in ("resume", "delete", "all_nodes")},
+            **{name: units.flag(getattr(self, name), name) for name in ("resume", "delete", "missing_ok")},
+            "all_nodes": None
+            if self.all_nodes in (None, "", "None")
+            else units.flag(self.all_nodes, "all_nodes"),
+            "declared_as": declared_as(self, attempt.owner, context),
             **{name: patterns(getattr(self, name), name) for name in ("include", "exclude")},
         }
 
         if self.interval is not None:
             self._require_a_later_job()
 
-        async def act(part: "Attempt", cluster: "Cluster | None") -> dict[str, Any]:
+        async def act(part: "Attempt", cluster: "Cluster | None", history: object = None) -> dict[str, Any]:
             # Named in the address, a connection holds for whichever task renews the credentials later.
             chosen = {**attempt.site.conn_ids, **self.conn_ids}
             for cloud, name in chosen.items():
@@ -114,15 +122,19 @@ class StorageSyncOperator(OnCluster):
             return await sync(part, cluster, Sync.model_validate({**ends, **options}))
 
         if self.cluster:
-            saves = "://" not in str(self.source) and self.interval is None
-            keeping = partial(with_outputs, all_nodes=bool(options["all_nodes"]))
+            saves = (
+                isinstance(self.source, str | os.PathLike)
+                and "://" not in str(self.source)
+                and self.interval is None
+            )
+            keeping = partial(with_outputs, all_nodes=options["all_nodes"])
             outcome = await self.on_cluster(
                 attempt, context, act, keeping if saves else recovering(DEFAULT_RECOVERIES)
             )
         else:
             outcome = {name: value for name, value in (await act(attempt, None)).items() if name != "record"}
             attempt.report.update(outcome)
-        if "://" in outcome["destination"] and self.interval is None:
+        if "://" in outcome["destination"] and outcome["files"]:
             results = [
                 record["result"] for _, record in attempt.done.get("records", []) if "result" in record
             ]

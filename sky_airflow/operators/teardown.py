@@ -8,7 +8,7 @@ from airflow.sdk.exceptions import AirflowFailException, XComNotFound
 from jinja2 import TemplateError
 
 from sky_airflow.operators.on_cluster import OnCluster, provision_index
-from sky_airflow.operators.outputs import argument, is_service, is_set, outbound_syncs, sync_key, syncs_beside
+from sky_airflow.operators.outputs import is_service, is_set, outbound_syncs
 from sky_airflow.operators.provision import ProvisionOperator
 from sky_airflow.operators.result import ResultOperator
 from sky_airflow.operators.run_states import RunStates
@@ -78,7 +78,7 @@ class TeardownOperator(OnCluster):
                 [*places, *(Resources(cloud=node.cloud, region=node.region) for node in known.nodes)],
             )
         wish = self._with_run_states(
-            Teardown(cluster_id, places, known.nodes if known else (), may_hold_more=bool(name)),
+            Teardown(cluster_id, places, known.nodes if known else (), is_shared=bool(name)),
             attempt,
             context,
         )
@@ -87,7 +87,7 @@ class TeardownOperator(OnCluster):
         except (HostsDown, Undefined) as error:
             # If provision never reached them either, the address is wrong and retries will not mend it.
             raise (Disconnected if known else InputError)(str(error)) from None
-        failure = summary.pop("failure")
+        failure, attempt.report["notice"] = summary.pop("failure"), summary.pop("notice")
         attempt.report.update(summary, cluster_id=cluster_id)
         if failure:
             raise InputError(failure)
@@ -152,13 +152,6 @@ class TeardownOperator(OnCluster):
             same_run = all(theirs.get(key) == owner[key] for key in ("dag_id", "run_id"))
             return same_run and states.has_finished(theirs["task_id"], theirs["map_index"])
 
-        pending, waived = {}, []
-        for sync, path in outbound_syncs(self, context):
-            ended = states.of(sync)
-            if ended == {"skipped"} and not states.marked_failed:
-                waived.append(sync_key(owner, sync))
-            elif ended != {"success"}:
-                pending[sync_key(owner, sync)] = path
         jobs = [task for task in companions(self) if task.operator_class.is_job]
         detached = any(is_set(job, "detach", context) and not is_service(job, context) for job in jobs)
         records = records_before(self, context["ti"]) if detached else []
@@ -167,21 +160,15 @@ class TeardownOperator(OnCluster):
         store = context["task_state_store"]
         if started and store.get(_SEEN_KEY) == sorted(started):
             started = {}
-        uploading = any(
-            is_set(sync, "interval", context) or "MOUNT" in str(argument(sync, "mode", context)).upper()
-            for sync in syncs_beside(self)
-        )
         linger_s = units.seconds(self.linger or 0, "linger")
         force = units.flag(self.force, "force")
         return dataclasses.replace(
             wish,
             is_leftover=is_leftover,
-            pending=pending,
-            waived=waived,
+            sources=[path for _, path, _ in outbound_syncs(self, context) if path],
             detached=detached,
             detached_jobs=started,
             on_jobs_succeeded=lambda: store.set(_SEEN_KEY, sorted(started)) if started else None,
-            may_hold_more=wish.may_hold_more or uploading,
             linger_s=linger_s,
             force=force,
         )

@@ -19,6 +19,7 @@ from airflow.sdk.exceptions import (
 )
 
 from sky_airflow.lifecycle.attempt import Attempt, Wait, new_attempt_id
+from sky_airflow.operators.dag_runs import DagRuns
 from sky_airflow.operators.links import RunLink
 from sky_airflow.operators.site import AirflowSite
 from sky_airflow.operators.trigger import SkyTrigger
@@ -87,7 +88,7 @@ class Turn:
             self._summarise(attempt)
             return value
         except _Suspend as suspension:
-            saved = {"id": attempt.id, "deadline": attempt.deadline, "done": attempt.done}
+            saved = {key: getattr(attempt, key) for key in ("id", "deadline", "clearing", "done")}
             trigger = SkyTrigger.taking_over(suspension.wait, attempt.site)
             self.phase.defer(
                 trigger=trigger, method_name="carry_on", kwargs={"saved": saved, "step": suspension.step}
@@ -119,17 +120,32 @@ class Turn:
         self, saved: dict[str, Any] | None, answer: tuple[str, dict[str, Any]] | None
     ) -> TaskAttempt:
         ti, timeout = self.ti, self.phase.execution_timeout
-        if saved is None:
-            saved = {"id": self._attempt_id(), "deadline": timeout and time.time() + timeout.total_seconds()}
         where = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": map_index(ti)}
+        if saved is None:
+            deadline = timeout and time.time() + timeout.total_seconds()
+            saved = {"id": self._attempt_id(), "deadline": deadline, "clearing": self._clearing(where)}
         return TaskAttempt(
             site=AirflowSite(self.phase.conn_ids),
             work=identity(ti.task_id, where),
             owner={**where, "user": self.phase.owner},
             try_number=ti.try_number,
+            is_taken_over=self._may_rejoin or answer is not None,
+            runs=DagRuns(self.phase, ti),
             deferrable=self.phase.deferrable,
             answer=answer,
             **saved,
+        )
+
+    def _clearing(self, where: dict[str, Any]) -> str | None:
+        """Clearing raises max_tries, unless the task had not run. Then only the run shows it."""
+        ti = self.ti
+        was_cleared = ti.max_tries > self.phase.retries or (
+            ti.try_number == 1 and self.context["dag_run"].clear_number
+        )
+        return (
+            identity(ti.task_id, where, ti.max_tries)
+            if was_cleared and self.phase.kind in ("setup", "run")
+            else None
         )
 
     def _attempt_id(self) -> str:

@@ -1,6 +1,6 @@
 """The edges that passing a ProvisionOperator as `cluster` adds, in whatever order tasks are declared."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +90,20 @@ def _declare_assets(task: Any) -> None:
 
 def given(task: Any, name: str) -> Any:
     return task.partial_kwargs.get(name) if isinstance(task, MappedOperator) else getattr(task, name, None)
+
+
+def is_mapped_over(task: Any, name: str) -> bool:
+    """Or may be, if its arguments come from another task as a whole."""
+    if not isinstance(task, MappedOperator):
+        return False
+    mapped = task.expand_input.value
+    if isinstance(mapped, list):
+        return any(not isinstance(each, Mapping) or name in each for each in mapped)
+    return name in mapped if isinstance(mapped, Mapping) else name not in task.partial_kwargs
+
+
+def may_have(task: Any, name: str) -> bool:
+    return given(task, name) is not None or is_mapped_over(task, name)
 
 
 def _gate(provision: BaseOperator) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import files, jobs, peers, unsaved
+from . import files, home, jobs, peers
 from .node import NodeFolder
 from .wire import Refusal
 
 
-def wind_down(node: NodeFolder, pending: dict[str, str | None], waived: list[str]) -> list[dict[str, Any]]:
-    """End all that runs, and return what exists only here."""
+def wind_down(node: NodeFolder) -> list[str]:
+    """End all that runs. Returns why any mount still has writes that its bucket lacks."""
     _end_jobs(node)
     stuck = []
     for mount in _mounts(node):
@@ -18,11 +18,9 @@ def wind_down(node: NodeFolder, pending: dict[str, str | None], waived: list[str
             if mount.has_unsent():
                 mount.flush(say=lambda _: None)
         except Refusal as problem:
-            stuck.append(
-                {"task": "that mounted it", "path": f"a mount's cache ({problem})", "job_succeeded": True}
-            )
+            stuck.append(str(problem))
     vacate(node)
-    return stuck + unsaved.find(node, pending, waived)
+    return stuck
 
 
 def vacate(node: NodeFolder) -> None:
@@ -37,6 +35,7 @@ def remove(node: NodeFolder) -> None:
     if (node.path / "node.json").exists():
         vacate(node)
         peers.revoke(node)
+        home.withdraw(node)
         # The record goes last, so that a folder that cannot be removed is found again.
         for part in node.path.iterdir():
             if part.is_dir() and not part.is_symlink():

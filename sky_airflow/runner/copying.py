@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from typing import Any, Callable
 
 from . import activity, manifest, receive
@@ -21,13 +20,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "commit": receive.commit,
     "abandon": receive.abandon,
     "is_folder": lambda root: os.path.isdir(root),
-    "now": lambda root: time.time(),
 }
 
 
 def on_node(node: NodeFolder, step: str, root: str, **arguments: Any) -> Any:
     if arguments.get("receipt"):
-        arguments["receipt"] = str(node.section("mirrors") / arguments["receipt"])
+        from .edits import Edits
+
+        arguments.update(receipt=str(node.section("mirrors") / arguments["receipt"]), edits=Edits(node))
     if step == "plan":
         make_room(node.resolve(root))
     with activity.busy():

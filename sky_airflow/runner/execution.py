@@ -8,7 +8,7 @@ import os
 import threading
 from typing import Any, Callable
 
-from . import activity, files, processes, shell, tools
+from . import activity, files, home, processes, shell, tools
 from .job import Job
 from .log import Log, Masker
 from .node import NodeFolder
@@ -36,15 +36,26 @@ class Execution:
         self.family = processes.Family(on_exit)
         self._env = dict(os.environ)
         self._drains: list[threading.Thread] = []
+        self._bash: Child | None = None
         self._uploader: Child | None = None
         self._owes_upload = False
 
+    @property
+    def script_status(self) -> int | None:
+        """How bash ended, even if the job was stopped."""
+        return self._bash.exit_code if self._bash else None
+
     def enter_users_shell(self) -> None:
         programs, login = self.node.path / "tools" / "bin", self.node.record["login"]
-        env = shell.user_environment(self.family, self.job.path, self.job.marker, login, programs)
+        if not self.spec.get("module"):
+            home.provide(self.node, self.job)
+        given = {**os.environ, "HOME": str(self.node.home)}
+        env = shell.user_environment(
+            self.family, self.job.path, {**given, processes.MARKER: self.job.marker}, login, programs
+        )
         if env is None:
             self.log.note("The shell's start-up files exit, hang or start another shell; going without them.")
-        self._env = env or {**os.environ, "PATH": os.pathsep.join([*os.get_exec_path(), str(programs)])}
+        self._env = env or {**given, "PATH": os.pathsep.join([*os.get_exec_path(), str(programs)])}
         if (self.node.path / "ssh" / "bin").exists():
             self._env["PATH"] = os.pathsep.join([str(self.node.path / "ssh" / "bin"), self._env["PATH"]])
 
@@ -54,7 +65,7 @@ class Execution:
         return self._start_runner("tools", self.spec.get("mirror") or "", *lacking) if lacking else None
 
     def start_module(self) -> Child:
-        return self._start_runner(self.spec["module"], self.spec["id"])
+        return self._start_runner(self.spec["module"], self.spec["id"], **self.secrets)
 
     def start_script(self, devices: list[int]) -> Child:
         script, rerun, envs = self.job.path / "script.sh", self.job.path / "rerun.sh", self._job_envs(devices)
@@ -67,14 +78,14 @@ class Execution:
             envs[processes.GUEST_MARKER] = self.spec["id"]
         # Its real path has the task's name, by which a script's `pkill -f train` would end its own bash.
         nameless = f"/proc/{os.getpid()}/fd/{os.open(self.job.path, os.O_RDONLY)}/script.sh"
-        bash = self._start(["bash", nameless], {**envs, **self.secrets})
+        self._bash = bash = self._start(["bash", nameless], {**envs, **self.secrets})
         if self.spec.get("kind") == "run":
             threading.Thread(target=self._sample, args=(devices, bash), daemon=True).start()
         return bash
 
     def start_uploads(self) -> None:
         """From now on, the job's end waits for its uploads and for the writes to mounts."""
-        periodic = self.spec.get("kind") == "run" and (self.node.path / "uploads").exists()
+        periodic = self.spec.get("kind") == "run" and (self.node.workspace_path / "uploads").exists()
         self._owes_upload = periodic or (self.node.path / "mounts").exists()
         if periodic:
             self._uploader = self._start_runner("uploads", self.spec["id"], "periodic")
@@ -94,7 +105,11 @@ class Execution:
             self._start_runner("uploads", self.spec["id"], "last").ended.wait()
         self.drain(5)
         report = files.load(self.job.path / "upload.json") or {"error": "it was interrupted"}
-        return {"upload_problem": report.get("error"), "uploaded": report.get("addresses")}
+        return {
+            "upload_problem": report.pop("error", None),
+            "uploaded": report.pop("addresses", None),
+            **report,
+        }
 
     def result(self) -> Any:
         """Raises ValueError if what the job wrote is not usable."""
@@ -150,8 +165,9 @@ class Execution:
             envs["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi counts.
         return {**envs, **self.spec.get("envs", {})}
 
-    def _start_runner(self, module: str, *arguments: str) -> Child:
-        return self._start(runner_command(module, self.node.name, *arguments), {})
+    def _start_runner(self, module: str, /, *arguments: str, **envs: str) -> Child:
+        argv = runner_command(module, self.node.address, *arguments)
+        return self._start(argv, {**envs, "HOME": os.environ["HOME"]})  # Where the runner has its files.
 
     def _start(self, argv: list[str], envs: dict[str, str]) -> Child:
         """Start a process in the working folder, with its output going to the log."""

@@ -4,12 +4,15 @@ job.json     what was submitted, less the secrets
 state.json   how far it is; only its supervisor writes this, for as long as it lives
 socket       answers while the supervisor lives, and sends a byte whenever there is news
 script.sh, rerun.sh, log, result.json, metrics.jsonl
+released.json   those of its outputs that need no proof any more
+displaced       there once another DAG run has taken over its working folder
 admit, go, release, cancel, done-<rank>   empty files through which the supervisor is told what to do
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -36,9 +39,34 @@ class Job:
         self.path = path
         self.marker = str(path)
 
-    @property
+    @functools.cached_property
     def spec(self) -> dict[str, Any]:
         return files.load(self.path / "job.json")
+
+    @property
+    def work(self) -> str:
+        """An id is the work's name, a dot, the attempt, a dash and a mark of the job's nodes."""
+        return self.path.name.rpartition(".")[0]
+
+    @property
+    def attempt(self) -> str:
+        return self.path.name.rpartition(".")[2].rpartition("-")[0]
+
+    @property
+    def nodes(self) -> str:
+        return self.path.name.rpartition("-")[2].partition("_")[0]
+
+    @property
+    def is_displaced(self) -> bool:
+        return (self.path / "displaced").exists()
+
+    def is_live(self) -> bool:
+        return self.state()["state"] not in FINAL_STATES
+
+    def ending(self) -> dict[str, Any]:
+        """How its script ended, which is known before its last upload. Empty until then."""
+        state = self.state()
+        return state if state["state"] in FINAL_STATES else state.get("ending", {})
 
     def connect(self) -> socket.socket | None:
         """A connection to the supervisor, which also wakes it. None if it is dead."""
@@ -94,6 +122,10 @@ class Job:
                     pass
         if not self.is_supervised():
             self.state()
+
+
+def run_of(owner: dict[str, Any] | None) -> str:
+    return "/".join(str((owner or {}).get(key)) for key in ("dag_id", "run_id"))
 
 
 def boot_id() -> str:

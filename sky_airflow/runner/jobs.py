@@ -24,6 +24,12 @@ def every_job(node: NodeFolder) -> list[Job]:
     return [Job(path) for path in node.section("jobs").iterdir() if not path.name.startswith(".")]
 
 
+def in_workspace(node: NodeFolder) -> list[Job]:
+    """Those that have used the working folder since its present DAG run took it."""
+    own = (job for job in every_job(node) if not job.is_displaced)
+    return [job for job in own if job.spec.get("workspace", "") == node.workspace]
+
+
 def submit(
     node: NodeFolder, spec: dict[str, Any], script: str | None, secrets: dict[str, str], renewed: bool = True
 ) -> bool:
@@ -33,27 +39,43 @@ def submit(
     """
     if not renewed and (node.path / "wishes").exists():
         return False
-    if (node.section("jobs") / spec["id"]).exists():
-        return True
+    if not (node.section("jobs") / spec["id"]).exists():
+        _start(node, spec, script, secrets)
+    if spec.get("reserved_by") and (node.workspace_path / "workspace.json").exists():
+        from .versions import release
+
+        release(node, spec["reserved_by"])  # From here on, the job itself keeps the code from changing.
+    return True
+
+
+def _start(node: NodeFolder, spec: dict[str, Any], script: str | None, secrets: dict[str, str]) -> None:
     supersede(node, spec["id"])
     if node.record.get("state") == "stopped":  # Teardown kept it, and the reaper would take it.
-        update(node, {"state": "running", "stopped_at": None})
+        update(node, {"state": "running", "stopped_at": None, "keep": False, "holds": "unchecked"})
     if (node.path / "mounts").exists():
         from .mounts import restore
 
         restore(node)
-    request = json.dumps({"node": node.name, "spec": spec, "script": script, "secrets": secrets})
+    spec = {**spec, "workspace": node.workspace}
+    request = json.dumps({"node": node.address, "spec": spec, "script": script, "secrets": secrets})
     done = subprocess.run(runner_command("supervisor"), input=request, capture_output=True, text=True)
     if done.stdout != "claimed\n":
         raise Refusal("The job could not be submitted: " + done.stderr.strip().rpartition("\n")[2])
-    return True
 
 
 def supersede(node: NodeFolder, job_id: str) -> None:
-    """End the other attempts at this work. An id is the work's name, a dot and the attempt."""
+    """End the other attempts at this work."""
     work = job_id.rpartition(".")[0]
-    attempts = [job.path.name for job in every_job(node) if job.path.name.rpartition(".")[0] == work]
+    attempts = [job.path.name for job in every_job(node) if job.work == work]
     cancel(node, [attempt for attempt in attempts if attempt != job_id], leftovers=True)
+
+
+def retire(node: NodeFolder, job_id: str) -> None:
+    """Free the id of a job that lost a machine, so that it can start again on that machine's disk."""
+    cancel(node, [job_id], leftovers=True)
+    folder = node.section("jobs") / job_id
+    if folder.exists():
+        folder.rename(folder.with_name(f"{job_id}_lost{time.time_ns()}"))
 
 
 def predates_boot(node: NodeFolder, job_id: str) -> bool:

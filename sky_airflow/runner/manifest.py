@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import sys
 import zlib
 from typing import Any, Callable, Dict, Iterable, List
 
-from .patterns import Patterns, matcher
+from .patterns import Matcher, Patterns
 from .wire import Refusal, Reply
 
 # path -> ["dir", mode] | ["link", target] | ["file", mode, size, mtime_ns, digest] | ["text", mode, text]
@@ -21,6 +22,7 @@ CHUNK_BYTES = 4 << 20
 DIGEST_CHARS = 32
 MAX_FILES = 1_000_000
 STAGING_PREFIX = ".sky-partial-"
+IF_OPTIONAL = "If that is to be expected, pass missing_ok=True."
 
 
 def scan(root: str, wanted: Callable[[str, bool], bool] | None = None, follow: bool = True) -> Manifest:
@@ -59,12 +61,20 @@ def scan(root: str, wanted: Callable[[str, bool], bool] | None = None, follow: b
 
 
 def scan_matching(root: str, patterns: Patterns | None = None) -> Manifest:
+    """Empty if nothing is there."""
+    wanted = Matcher(patterns)
+    if not os.path.exists(root) or (os.path.isfile(root) and not wanted(os.path.basename(root))):
+        return {}
     if not patterns:
         return scan(root)
-    wanted = matcher(patterns)
-    found = scan(root, lambda path, is_folder: is_folder or wanted(path))
-    parents = parents_of(path for path, entry in found.items() if entry[0] != "dir")
-    return {path: entry for path, entry in found.items() if entry[0] != "dir" or path in parents}
+    return without_empty_folders(
+        scan(root, lambda path, is_folder: wanted.may_be_in(path) if is_folder else wanted(path))
+    )
+
+
+def without_empty_folders(manifest: Manifest) -> Manifest:
+    parents = parents_of(path for path, entry in manifest.items() if entry[0] != "dir")
+    return {path: entry for path, entry in manifest.items() if entry[0] != "dir" or path in parents}
 
 
 def of_kind(kind: str, manifest: Manifest) -> Manifest:
@@ -83,11 +93,11 @@ def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:DIGEST_CHARS]
 
 
-def file_digest(path: str) -> str:
-    """The digests of the file's chunks, joined, so that each chunk can be checked as it arrives."""
+def file_digest(path: str, limit: int = sys.maxsize) -> str:
+    """The digests of the chunks up to `limit`, joined, so that each chunk can be checked as it arrives."""
     descriptor, digests = os.open(path, os.O_RDONLY), []
     try:
-        size = os.fstat(descriptor).st_size
+        size = min(os.fstat(descriptor).st_size, limit)
         for at in range(0, size, CHUNK_BYTES):
             digests.append(digest(os.pread(descriptor, min(CHUNK_BYTES, size - at), at)))
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import files
-from .job import boot_id
+from .job import Job, boot_id
 from .node import NodeFolder
 
 
@@ -14,8 +14,8 @@ def leave(node: NodeFolder, work: str, copied_to: str | None) -> None:
 
 
 def look(node: NodeFolder, works: list[str], job_ids: list[str]) -> list[str]:
-    """Those of the works and jobs that this node lacks."""
-    jobs = [job_id for job_id in job_ids if not (node.section("jobs") / job_id).exists()]
+    """Those of the works and jobs whose files this working folder lacks."""
+    jobs = [job_id for job_id in job_ids if not _ran_here(node, Job(node.section("jobs") / job_id))]
     return jobs + [work for work in works if not _holds(node, files.load(node.section("marks") / work))]
 
 
@@ -23,10 +23,14 @@ def forget_setups(node: NodeFolder) -> None:
     files.remove_tree(node.section("setups"))
 
 
+def _ran_here(node: NodeFolder, job: Job) -> bool:
+    return job.path.exists() and not job.is_displaced and job.spec.get("workspace", "") == node.workspace
+
+
 def _holds(node: NodeFolder, mark: dict[str, Any]) -> bool:
     """A reboot can empty /tmp or a local disk. A copy that outlived one is left as jobs have made it."""
     if not mark.get("copied_to") or mark["boot"] == boot_id():
         return bool(mark)
-    from .unsaved import has_files
+    from .contents import has_files
 
     return has_files(node.resolve(mark["copied_to"]), None)

@@ -9,9 +9,12 @@ import hashlib
 import os
 import stat
 from pathlib import Path
-from typing import Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable
 
 from . import files
+
+if TYPE_CHECKING:
+    from .edits import Edits
 
 KEY_CHARS = 16
 
@@ -30,8 +33,8 @@ def placed(receipt: str | None) -> dict[str, list[Any]]:
     return files.load(Path(receipt)).get("placed", {}) if receipt else {}
 
 
-def survey(root: str, receipt: str) -> dict[str, str]:
-    """The keys, joined, of what is still as it was put, and of what has been touched since."""
+def survey(root: str, receipt: str, edits: Edits) -> dict[str, str]:
+    """The keys, joined, of what need not be put there again, and of what has been touched and must be."""
     intact: list[str] = []
     touched: list[str] = []
     moved: set[str] = set()
@@ -40,7 +43,7 @@ def survey(root: str, receipt: str) -> dict[str, str]:
             same = not (moved and path.rpartition("/")[0] in moved) and _dates(f"{root}/{path}") == dates
         except OSError:
             same = False
-        (intact if same else touched).append(key)
+        (intact if same or (dates and edits.stand_at(path)) else touched).append(key)
         if not same and not dates:
             moved.add(path)
     return {"intact": "".join(intact), "touched": "".join(touched)}

@@ -12,15 +12,25 @@ from typing import Any
 from . import files, machine
 from .wire import Refusal
 
+_OF_A_WORKSPACE = ("marks", "mirrors", "setups", "uploads")
+
 
 def root() -> Path:
     return Path.home() / ".sky_airflow"
 
 
 class NodeFolder:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.path = root() / "clusters" / name
+    """`address` is the folder's name, followed by `@` and a workspace unless the main one is meant."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.name, _, self.workspace = address.partition("@")
+        self.path = root() / "clusters" / self.name
+        #: Holds what belongs to one working folder.
+        self.workspace_path = self.path / "workspaces" / self.workspace if self.workspace else self.path
+
+    def at(self, workspace: str) -> NodeFolder:
+        return NodeFolder(f"{self.name}@{workspace}".rstrip("@"))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -32,17 +42,28 @@ class NodeFolder:
     @property
     def workdir(self) -> Path:
         """A machine that belongs to the cluster has the working folder where SkyPilot scripts expect it."""
-        return Path.home() / "sky_workdir" if self.record["dedicated"] else self.path / "workdir"
+        in_home = self.record["dedicated"] and not self.workspace
+        return Path.home() / "sky_workdir" if in_home else self.workspace_path / "workdir"
+
+    @property
+    def home(self) -> Path:
+        """What `~` means to this workspace's scripts. See home.py."""
+        own = self.workspace_path / "home"
+        return own if own.exists() else Path.home()
 
     def resolve(self, path: str) -> str:
         # Where SkyPilot has the working folder, which on a shared host is elsewhere.
         if f"{path}/".startswith("~/sky_workdir/"):
             path = "." + path[len("~/sky_workdir") :]
+        elif f"{path}/".startswith("~/"):
+            name, _, rest = path[2:].partition("/")
+            shared = os.path.lexists(Path.home() / name) and not os.path.exists(self.home / name)
+            path = f"{Path.home() if shared or (self.home / name).is_symlink() else self.home}/{name}/{rest}"
         return os.path.normpath(self.workdir / os.path.expanduser(path))
 
     def section(self, name: str) -> Path:
         """A subfolder, made on first use. It never brings a removed cluster back."""
-        folder = self.path / name
+        folder = (self.workspace_path if name in _OF_A_WORKSPACE else self.path) / name
         if self.record:
             folder.mkdir(exist_ok=True)
         return folder

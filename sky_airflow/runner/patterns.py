@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import string
-from typing import Callable, Dict, List
+from typing import Dict, List
 
-#: `include` and `exclude`. With no `include`, all that is not excluded is wanted.
+#: `include`, `exclude`, and the `glob` of a source. With no `include`, all that is not excluded is wanted.
 Patterns = Dict[str, List[str]]
 
 _BRACKET = r"\[(?:[!^]|(?![!^]))(?:\[:\w+:\]|\\.|[^\\])(?:\[:\w+:\]|\\.|[^]\\])*\]"
@@ -31,17 +32,51 @@ _NOTHING = "(?!)"
 _RULE = re.compile(r"^(?!#)(!?)((?:\\.|[^\\\n])*?) *\r?$", re.MULTILINE)
 
 
-def matcher(patterns: Patterns | None) -> Callable[[str], bool]:
-    """Says whether a file is wanted, given its path from the top of the copy."""
+class Matcher:
+    """Call it with a file's path from the top of the copy, to learn whether the file is wanted."""
 
-    def any_of(key: str) -> re.Pattern[str]:
-        # A pattern that matches a folder covers all within.
-        given = (patterns or {}).get(key, [])
-        choices = (_regex(each) + ("/" if each.endswith("/") else r"(?:/|\Z)") for each in given)
-        return re.compile("|".join(choices) or (_NOTHING if key == "exclude" else ""), re.DOTALL)
+    def __init__(self, patterns: Patterns | None) -> None:
+        def any_of(key: str, otherwise: str) -> re.Pattern[str]:
+            # A pattern that matches a folder covers all within.
+            given = (patterns or {}).get(key, [])
+            choices = (_regex(each) + ("/" if each.endswith("/") else r"(?:/|\Z)") for each in given)
+            return re.compile("|".join(choices) or otherwise, re.DOTALL)
 
-    include, exclude = any_of("include"), any_of("exclude")
-    return lambda path: bool(include.match(path)) and not exclude.match(path)
+        self._include, self._glob = any_of("include", ""), any_of("glob", "")
+        self._exclude = any_of("exclude", _NOTHING)
+        glob = "".join((patterns or {}).get("glob", [])).partition("**")[0]
+        self._levels = [re.compile(_regex("/" + part), re.DOTALL) for part in glob.split("/")[1:-1]]
+        self._depth = None if "**" in "".join((patterns or {}).get("glob", ["**"])) else len(self._levels)
+
+    def __call__(self, path: str) -> bool:
+        return bool(self._include.match(path) and self._glob.match(path)) and not self._exclude.match(path)
+
+    def may_be_in(self, folder: str) -> bool:
+        """False spares a walk through a folder, such as a data set, in which nothing can be wanted."""
+        parts = folder.split("/")
+        if self._depth is not None and len(parts) > self._depth and not self._glob.match(folder + "/"):
+            return False
+        on_the_way = all(level.fullmatch(part) for level, part in zip(self._levels, parts))
+        return on_the_way and not self._exclude.match(folder + "/")
+
+
+def split_glob(path: str, patterns: Patterns | None, signs: str = "*?[") -> tuple[str, Patterns | None]:
+    """The folder above a path's first wildcard, and the patterns with the rest of the path added."""
+    parts = path.split("/")
+    for index, part in enumerate(parts):
+        if set(part) & set(signs):
+            glob = "/" + "/".join(parts[index:])
+            return "".join(name + "/" for name in parts[:index]), {**(patterns or {}), "glob": [glob]}
+    return path, patterns
+
+
+def split_local_glob(path: str, patterns: Patterns | None) -> tuple[str, Patterns | None]:
+    """For an absolute path on this machine, where a name that exists is no glob, whatever signs it has."""
+    top = path
+    while not os.path.lexists(top):
+        top = os.path.dirname(top)
+    rest, patterns = split_glob(path[len(top) :], patterns)
+    return top + rest, patterns
 
 
 class IgnoreFile:

@@ -11,18 +11,21 @@ import os
 import stat
 import zlib
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from . import files, mirror
-from .manifest import CHUNK_BYTES, STAGING_PREFIX, Manifest, changed, digest, file_digest, of_kind
+from .manifest import CHUNK_BYTES, STAGING_PREFIX, Manifest, changed, digest, file_digest, of_kind, parents_of
 from .mount_table import mounts_inside
-from .patterns import Patterns, matcher
+from .patterns import Matcher, Patterns
 from .wire import Refusal
 
+if TYPE_CHECKING:
+    from .edits import Edits
 
-def survey(root: str, token: str, receipt: str) -> dict[str, str]:
+
+def survey(root: str, token: str, receipt: str, edits: Edits) -> dict[str, str]:
     abandon(root, token)
-    return mirror.survey(root, receipt)
+    return mirror.survey(root, receipt, edits)
 
 
 def plan(
@@ -33,14 +36,27 @@ def plan(
     patterns: Patterns | None = None,
     receipt: str | None = None,
     dropped: Sequence[str] = (),
+    edits: Edits | None = None,
+    spare: Sequence[str] = (),
 ) -> list[str]:
     """Return the files whose bytes are needed.
 
-    With `delete`, all is removed that the source lacks and `patterns` cover. A mirror has a `receipt`,
-    is told only what differs, and removes only what it put here under the `dropped` keys.
+    With `delete`, all is removed that `patterns` cover and neither the source nor `spare` has. A mirror has
+    a `receipt`, is told only what differs, removes only what it put here under the `dropped` keys, and
+    leaves the `edits` of jobs alone.
     """
     _check_paths(manifest)
     placed, gone = mirror.placed(receipt), set(dropped)
+
+    def is_a_jobs(path: str) -> bool:
+        status, dates = edits and _lstat(f"{root}/{path}"), placed.get(path, [])[1:2]
+        return bool(edits and status and [status.st_mtime_ns] != dates and edits.outrank_code_at(path))
+
+    if edits and edits.are_possible:
+        manifest = {
+            path: entry for path, entry in manifest.items() if entry[0] == "dir" or not is_a_jobs(path)
+        }
+        placed = {path: entry for path, entry in placed.items() if not is_a_jobs(path)}
     needed, stale, absent = [], [], set()
     for path, entry in sorted(manifest.items()):
         status = None if path.rpartition("/")[0] in absent else _lstat(f"{root}/{path}")
@@ -57,7 +73,7 @@ def plan(
         if entry[0] == "file" and not (status and _holds(f"{root}/{path}", status, entry)):
             needed.append(path)
     stale += (
-        _extras(root, manifest, matcher(patterns))
+        _extras(root, {*manifest, *spare, *parents_of(spare)}, Matcher(patterns))
         if delete
         else [path for path, (key, *_) in placed.items() if key in gone and path not in manifest]
     )
@@ -217,7 +233,7 @@ def _holds(path: str, status: os.stat_result, entry: list[Any]) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_size == size and file_digest(path) == content
 
 
-def _extras(root: str, manifest: Manifest, wanted: Callable[[str], bool]) -> list[str]:
+def _extras(root: str, staying: set[str], wanted: Callable[[str], bool]) -> list[str]:
     extras, mounted = [], mounts_inside(root)
     for parent, folders, names in os.walk(root):
         folders[:] = [
@@ -226,7 +242,7 @@ def _extras(root: str, manifest: Manifest, wanted: Callable[[str], bool]) -> lis
             if not (name.startswith(STAGING_PREFIX) or os.path.relpath(f"{parent}/{name}", root) in mounted)
         ]
         paths = (os.path.relpath(os.path.join(parent, name), root) for name in folders + names)
-        extras += [path for path in paths if path not in manifest and wanted(path)]
+        extras += [path for path in paths if path not in staying and wanted(path)]
     return extras
 
 

@@ -11,7 +11,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from .processes import MARKER, Family
+from .processes import Family
 
 START_UP_LIMIT_S = 30
 
@@ -41,16 +41,14 @@ command -p env -0 >| "$0/environment"
 
 
 def user_environment(
-    family: Family, scratch: Path, marker: str, login: bool, programs: Path
+    family: Family, scratch: Path, env: dict[str, str], login: bool, programs: Path
 ) -> dict[str, str] | None:
     """The variables that an interactive bash would have, or None if it never got that far."""
     argv = ["bash", "-ic", _REPORT, str(scratch), str(programs)]
     if login:
         argv = ["bash", "-lc", "exec " + shlex.join(argv)]
     quiet = subprocess.DEVNULL
-    shell = family.spawn(
-        argv, stdout=quiet, stderr=quiet, cwd=Path.home(), env={**os.environ, MARKER: marker}
-    )
+    shell = family.spawn(argv, stdout=quiet, stderr=quiet, cwd=env["HOME"], env=env)
     if not shell.ended.wait(START_UP_LIMIT_S):
         shell.end()
     report = scratch / "environment"

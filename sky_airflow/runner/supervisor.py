@@ -208,7 +208,8 @@ class Supervisor:
             self.execution.tell_peers(f"done-{self.spec['rank']}" if succeeded else "cancel")
         self.execution.drain(0.5 if succeeded else 5)
         ending["tail"] = storable(self.log.tail.decode(errors="backslashreplace"))
-        self._publish(state="finishing", cleared=not succeeded)
+        ending["script_status"] = self.execution.script_status
+        self._publish(state="finishing", cleared=not succeeded, ending=dict(ending))
         try:
             ending["result"] = self.execution.result()
         except ValueError as error:

@@ -6,16 +6,15 @@ import json
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 from typing import Any, Callable
 
-from . import access, rclone, unsaved
+from . import access, rclone
 from . import node as nodes
 from .job import Job
 from .log import say
 from .node import NodeFolder
-from .transfer import End, newest, transfer
+from .transfer import End, transfer
 from .wire import Refusal
 
 
@@ -45,16 +44,17 @@ def end(node: NodeFolder, place: dict[str, Any]) -> End:
     return End(node.resolve(place["path"]) + "/" * place["path"].endswith("/"))
 
 
-def newest_object(node: NodeFolder, place: dict[str, Any]) -> float:
-    return newest(program(node), end(node, place))
-
-
 def main() -> None:
+    perform(lambda node, _, request: _sync(node, request))
+
+
+def perform(action: Callable[[NodeFolder, Job, dict[str, Any]], Any]) -> None:
+    """The body of a job that is one of the runner's modules. Its arguments are the node and the job."""
     node = NodeFolder(sys.argv[2])
     job = Job(node.section("jobs") / sys.argv[3])
     request = job.spec["request"]
     try:
-        report(job.path / "result.json", lambda: _sync(node, request))
+        report(job.path / "result.json", lambda: action(node, job, request))
     finally:
         for grant_id in request.get("withdraw", []):
             access.withdraw(node, grant_id)
@@ -71,8 +71,5 @@ def report(path: Path, action: Callable[[], Any]) -> None:
 
 
 def _sync(node: NodeFolder, request: dict[str, Any]) -> dict[str, Any]:
-    source, destination, since = end(node, request["source"]), end(node, request["destination"]), time.time()
-    moved = transfer(program(node), source, destination, say=say, **request["options"])
-    if not source.grant:
-        unsaved.mark_saved(node, source.path, since, request["options"].get("patterns"))
-    return moved
+    source, destination = end(node, request["source"]), end(node, request["destination"])
+    return transfer(program(node), source, destination, say=say, **request["options"])

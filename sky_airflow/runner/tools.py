@@ -73,12 +73,14 @@ def _installer(node: NodeFolder, mirror: str | None, say: Callable[[str], None])
     tools = node.section("tools")
     (tools / "bin").mkdir(exist_ok=True)
     with files.locked(tools / "lock"), tempfile.TemporaryDirectory(dir=tools) as scratch:
-        yield _Installer(tools, Path(scratch), mirror, say)
+        yield _Installer(tools, node.home, Path(scratch), mirror, say)
 
 
 class _Installer:
-    def __init__(self, tools: Path, scratch: Path, mirror: str | None, say: Callable[[str], None]) -> None:
-        self.tools, self.scratch, self.mirror, self.say = tools, scratch, mirror, say
+    def __init__(
+        self, tools: Path, home: Path, scratch: Path, mirror: str | None, say: Callable[[str], None]
+    ) -> None:
+        self.tools, self.home, self.scratch, self.mirror, self.say = tools, home, scratch, mirror, say
 
     def install(self, name: str) -> None:
         if name in _PYTHONS:
@@ -108,7 +110,7 @@ class _Installer:
         (self.tools / "bin" / "conda").symlink_to(prefix / "bin" / "conda")
 
     def _python_environment(self) -> None:
-        folder, options = Path.home() / "sky-env", ["--system-site-packages"]
+        folder, options = self.home / "sky-env", ["--system-site-packages"]
         if (folder / "bin" / "activate").exists():
             return
         self.say("Making the Python environment ~/sky-env.")

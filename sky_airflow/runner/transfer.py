@@ -7,15 +7,14 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, Collection, NamedTuple, TypeVar
 
-from .manifest import parents_of
+from .manifest import IF_OPTIONAL, parents_of
 from .node import make_room
-from .patterns import Patterns, matcher
-from .transfer_bucket import Bucket, is_plain
+from .patterns import Matcher, Patterns
+from .transfer_bucket import Bucket, is_bookkeeping, is_plain
 from .transfer_calls import PARTIAL, Hiccup, Mismatch, call
 from .transfer_folder import AT_ONCE, Entries, Folder, amount
-from .transfer_live import LivePass
 from .wire import Refusal
 
 #: How long a store may be out of reach before a transfer fails.
@@ -24,7 +23,7 @@ REPORT_EVERY_S = 5.0
 
 _COPY_OPTIONS = (
     f"--transfers={AT_ONCE} --no-check-dest --partial-suffix={PARTIAL} --low-level-retries=10"
-    " --use-server-modtime --disable=Copy --buffer-size=0 --max-buffer-memory=512M"
+    " --use-server-modtime --buffer-size=0 --max-buffer-memory=512M"
     " --multi-thread-cutoff=64M --multi-thread-chunk-size=32M --multi-thread-streams=8"
     " --s3-no-head --s3-upload-cutoff=64M --s3-chunk-size=16M --s3-upload-concurrency=8"
 )
@@ -46,28 +45,44 @@ def transfer(
     *,
     delete: bool = False,
     patterns: Patterns | None = None,
-    live: Path | None = None,
-    newer_than: float | None = None,
+    only: Collection[str] | None = None,
+    spare: Collection[str] = (),
     missing_ok: bool = False,
     say: Callable[[str], None] = print,
 ) -> dict[str, int]:
     """Make the destination hold the source's files. Returns how much that is, and how much was sent.
 
-    `live` names a state file, and marks an upload from a folder that a job is still writing to.
-    `newer_than` leaves out objects that the store has had since that time or earlier.
+    `only` names the files to copy, and `spare` those at the destination that `delete` leaves too.
     """
     copy = _Copy(str(program), source, destination, say)
-    try:
-        return copy.patience.bear(lambda: copy.run(delete, matcher(patterns), live, newer_than, missing_ok))
-    except OSError as error:
-        raise Refusal(f"{copy.failure}: {error}.", "input") from None
+    return copy.bear(lambda: copy.run(delete, Matcher(patterns), only, set(spare), missing_ok))
 
 
 def newest(program: str | Path, end: End) -> float:
     """When, by the store's clock, an object under this prefix last changed. 0 if there is none."""
     assert end.grant
     bucket = Bucket(str(program), end.grant, end.path)
-    return max(_Patience(lambda line: None).bear(bucket.server_times).values(), default=0.0)
+    return max(patiently(bucket.server_times, lambda line: None).values(), default=0.0)
+
+
+def send(program: str, source: End, destination: End, entries: Entries, say: Callable[[str], None]) -> None:
+    """One try at copying these files, with no look at either end. Within one grant, the store does it."""
+    if entries:
+        copy = _Copy(program, source, destination, say)
+        copy.start_counting(entries)
+        copy.send(entries)
+
+
+def patiently(step: Callable[[], T], say: Callable[[str], None]) -> T:
+    return _Patience(say).bear(step)
+
+
+def name_problem(name: str) -> str | None:
+    if name and not is_plain(name):
+        return "is not a path inside the destination"
+    if name.encode(errors="replace").decode() != name:
+        return "is not UTF-8, as an object's name must be"
+    return None
 
 
 class _Patience:
@@ -108,59 +123,46 @@ class _Copy:
         self.failure = f"Cannot copy {self.source.label} to {self.destination.label}"
         self.sent: Entries = {}
 
+    def bear(self, step: Callable[[], T]) -> T:
+        try:
+            return self.patience.bear(step)
+        except OSError as error:
+            raise Refusal(f"{self.failure}: {error}.", "input") from None
+
     def run(
-        self,
-        delete: bool,
-        wanted: Callable[[str], bool],
-        state: Path | None,
-        newer_than: float | None,
-        missing_ok: bool,
+        self, delete: bool, wanted: Matcher, only: Collection[str] | None, spare: set[str], missing_ok: bool
     ) -> dict[str, int]:
         """One try, from a fresh look at both ends."""
         offered = self.source.offer(wanted, self.say)
-        if offered is None:
+        if offered and only is not None:
+            offered = {name: offered[name] for name in only if name in offered}
+        if not offered:
             if missing_ok:
                 return self._summary({})
-            raise Refusal(f"{self.source.label} does not exist, or is an empty prefix.", "input")
-        if delete and not offered:
+            what = "does not exist, or is an empty prefix" if offered is None else "has no files to copy"
             raise Refusal(
-                f"{self.source.label} has no files to copy, so delete=True would empty"
-                f" {self.destination.label}. Nothing was deleted.",
-                "input",
+                f"{self.source.label} {what}.{' Nothing was deleted.' * delete} {IF_OPTIONAL}", "input"
             )
         if "" in offered:
             delete = False
             if self.asked_for.is_folder:
                 self.destination = self.asked_for.child(self.name)
-        source, destination = self.source, self.destination
+        destination = self.destination
         self._refuse_overlap(offered)
-        offered = self._with_valid_names(offered, lenient=bool(state))
+        offered = self._with_valid_names(offered)
         present = destination.holdings(offered, everything=delete)
-        doomed = {n for n in present if delete and n not in offered and wanted(n) and is_plain(n)}
-        chosen, live = offered, None
-        if newer_than is not None and isinstance(source, Bucket):
-            times = source.server_times()
-            chosen = {name: entry for name, entry in offered.items() if times.get(name, 0) > newer_than}
-        if state and isinstance(source, Folder) and isinstance(destination, Bucket):
-            live = LivePass(state, source, destination)
-            chosen = live.ready(offered, present)
-        pending = self._differing(chosen, present, live)
-        self._start_counting(pending)
-        if live:
-            sent = live.upload(pending, self._send)
-            live.save()
-            chosen = {name: entry for name, entry in chosen.items() if name in sent or name not in pending}
-            self.sent.update(sent)
-            if len(chosen) < len(offered):  # The old checkpoint stays until the new one is there.
-                doomed = set()
-        elif pending:
+        extras = present.keys() - offered.keys() - spare if delete else set()
+        doomed = {name for name in extras if wanted(name) and is_plain(name) and not is_bookkeeping(name)}
+        pending = self._differing(offered, present)
+        self.start_counting(pending)
+        if pending:
             if isinstance(destination, Folder):
                 make_room(os.path.dirname(destination.root) if "" in pending else destination.root)
                 destination.make_way(pending, present, doomed)
             self.sent.update(pending)
-            self._send(source, pending, None)
+            self.send(pending)
         destination.remove(doomed)
-        return self._summary(chosen)
+        return self._summary(offered)
 
     def _summary(self, copied: Entries) -> dict[str, int]:
         sent = {name: entry for name, entry in self.sent.items() if name in copied}
@@ -178,29 +180,18 @@ class _Copy:
             if inner.startswith(outer) and "" not in offered:
                 raise Refusal(f"{self.failure}: one lies inside the other. Choose another prefix.", "input")
 
-    def _with_valid_names(self, offered: Entries, lenient: bool) -> Entries:
+    def _with_valid_names(self, offered: Entries) -> Entries:
         folders = parents_of(offered) if isinstance(self.destination, Folder) else set()
-        valid = {}
-        for name, entry in offered.items():
-            if name in folders and not entry.size:  # Some tools mark a folder with an empty object.
-                continue
-            if name in folders:
-                problem = "is both an object and a folder"
-            elif name and not is_plain(name):
-                problem = "is not a path inside the destination"
-            elif name.encode(errors="replace").decode() != name:
-                problem = "is not UTF-8, as an object's name must be"
-            else:
-                valid[name] = entry
-                continue
-            if not lenient:
+        # Some tools mark a folder with an empty object.
+        valid = {name: entry for name, entry in offered.items() if entry.size or name not in folders}
+        for name in valid:
+            if problem := "is both an object and a folder" if name in folders else name_problem(name):
                 raise Refusal(f"{self.failure}: {name!r} {problem}. Rename it, or `exclude` it.", "input")
-            self.say(f"Skipping {name!r}, which {problem}.")
         return valid
 
-    def _differing(self, offered: Entries, present: Entries, live: LivePass | None) -> Entries:
+    def _differing(self, offered: Entries, present: Entries) -> Entries:
         alike = {n: entry for n, entry in offered.items() if n in present and present[n].size == entry.size}
-        equal = {n for n, e in alike.items() if not e.size or (live and live.known_equal(n, e, present[n]))}
+        equal = {name for name, entry in alike.items() if not entry.size}
         unsure = {name: entry for name, entry in alike.items() if name not in equal}
         with ThreadPoolExecutor(2) as pool:
             ours, theirs = pool.map(lambda end: end.md5s(unsure), (self.source, self.destination))
@@ -208,11 +199,8 @@ class _Copy:
         if isinstance(self.source, Bucket):
             odd = next((name for name in unsure if ours.get(name) and name not in equal), None)
             if odd is not None and self.source.discover_kms(odd):
-                return self._differing(offered, present, live)
+                return self._differing(offered, present)
             equal.update(self._dated_alike({n: e for n, e in unsure.items() if not ours.get(n)}, present))
-        if live:
-            for name in equal:
-                live.note_equal(name, offered[name], present[name])
         return {name: entry for name, entry in offered.items() if name not in equal}
 
     def _dated_alike(self, objects: Entries, present: Entries) -> list[str]:
@@ -227,16 +215,18 @@ class _Copy:
             if abs(date - objects[name].mtime) < 1e-3 or date == int(objects[name].mtime)
         ]
 
-    def _start_counting(self, pending: Entries) -> None:
+    def start_counting(self, pending: Entries) -> None:
         self._total, self._done = _size(pending), 0
         self._began = self._reported = time.monotonic()
         self.patience.note(self._total + len(pending))
 
-    def _send(self, source: Folder | Bucket, entries: Entries, watch: Callable[[], None] | None) -> None:
-        single, destination = "" in entries, self.destination
+    def send(self, entries: Entries) -> None:
+        single, source, destination = "" in entries, self.source, self.destination
         buckets = [end for end in (source, destination) if isinstance(end, Bucket)]
         arguments = ["copyto" if single else "copy", source.address(single), destination.address(single)]
         arguments += _COPY_OPTIONS.split()
+        if len({end.grant_folder for end in buckets}) > 1:  # Neither grant may do both halves of a copy.
+            arguments.append("--disable=Copy")
         if isinstance(source, Bucket):
             arguments += source.finding(entries)
         else:
@@ -249,8 +239,6 @@ class _Copy:
 
         def tick(statistics: dict[str, Any]) -> None:
             nonlocal moved, landed, moved_at
-            if watch:
-                watch()
             if statistics["bytes"] > moved or statistics["transfers"] > landed:
                 moved, moved_at = max(moved, statistics["bytes"]), time.monotonic()
                 landed = statistics["transfers"]
@@ -264,7 +252,7 @@ class _Copy:
             call(self.program, [end.grant_folder for end in buckets], arguments, self.failure, names, tick)
         except Mismatch as mismatch:
             if isinstance(source, Bucket) and source.discover_kms("" if single else mismatch.name):
-                return self._send(source, entries, watch)
+                return self.send(entries)
             raise
         if landed < len(entries):  # rclone passes over a file that has gone.
             raise Hiccup(f"{self.failure}: {len(entries) - landed} of the files could not be found")

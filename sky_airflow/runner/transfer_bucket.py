@@ -19,11 +19,17 @@ _KMS = ",server_side_encryption='aws:kms'"
 #: Or rclone finds one object by listing its parent, which a grant for that object does not allow.
 _BY_NAME = "--no-traverse"
 _LIST = ["--files-only", "--no-mimetype"]
+#: The folder in which periodic uploads keep their records. Copies neither take nor delete it.
+BOOKKEEPING = ".sky-checkpoints"
 
 
 def is_plain(key: str) -> bool:
     """Whether a key, read as a path, names itself and nothing else."""
     return not {"", ".", ".."} & set(key.split("/")) and "\0" not in key
+
+
+def is_bookkeeping(key: str) -> bool:
+    return f"/{BOOKKEEPING}/" in f"/{key}"
 
 
 class Bucket:
@@ -48,14 +54,14 @@ class Bucket:
 
     def offer(self, wanted: Callable[[str], bool], skipped: Callable[[str], None]) -> Entries | None:
         """The wanted objects. None if there is no object at all."""
-        found = self._list()
+        found = {key: entry for key, entry in self.listing().items() if not is_bookkeeping(key)}
         if "" in found and self.is_folder:
             raise Refusal(f"{self.label} is an object, not a folder. Leave out the last slash.", "input")
         name = self.key.rpartition("/")[2]
         return {key: entry for key, entry in found.items() if wanted(key or name)} if found else None
 
     def holdings(self, names: Collection[str], everything: bool) -> Entries:
-        found = self._list()
+        found = self.listing()
         if "" in found and "" not in names:
             raise Refusal(f"{self.label} is an object, so a folder cannot be copied into it.", "input")
         return found
@@ -83,7 +89,7 @@ class Bucket:
         return {"" if "" in names else name: entry.mtime for name, entry in found.items()}
 
     def server_times(self) -> dict[str, float]:
-        found = self._list()
+        found = self.listing()
         if self.kind == "s3" or not found:
             return {name: entry.mtime for name, entry in found.items()}
         # For Google's objects, rclone tells only the date that the uploader gave.
@@ -102,7 +108,7 @@ class Bucket:
         """How rclone finds these soonest: one request each, or one for each thousand in the listing."""
         return [_BY_NAME] if 100 * len(names) < self._count else []
 
-    def _list(self) -> Entries:
+    def listing(self) -> Entries:
         address = self.address(not self.is_folder)
         found = _entries(
             self._call("lsjson", address, "--recursive", "--use-server-modtime", _BY_NAME, *_LIST)

@@ -14,6 +14,7 @@ from typing import Callable, Collection, Dict, NamedTuple
 from . import files
 from .manifest import parents_of
 from .mount_table import mounts_inside
+from .patterns import Matcher
 from .transfer_calls import PARTIAL, spell
 from .wire import Refusal
 
@@ -73,7 +74,7 @@ class Folder:
     def address(self, single: bool) -> str:
         return spell(self.root)
 
-    def offer(self, wanted: Callable[[str], bool], skipped: Callable[[str], None]) -> Entries | None:
+    def offer(self, wanted: Matcher, skipped: Callable[[str], None]) -> Entries | None:
         """The wanted files, read through links. None if nothing is at this path."""
         if not os.path.exists(self.root):
             return None
@@ -100,7 +101,7 @@ class Folder:
                     continue
                 entry = entry_of(status)
                 if stat.S_ISDIR(status.st_mode) and entry.inode not in above:
-                    folders.append((name + "/", above | {entry.inode}))
+                    folders += [(name + "/", above | {entry.inode})] * wanted.may_be_in(name)
                 elif stat.S_ISREG(status.st_mode) and wanted(name):
                     found[name] = entry
                 elif wanted(name):

@@ -1,6 +1,7 @@
 """Where data lies: on the nodes, on the Airflow worker, or in a bucket."""
 
 import os
+import posixpath
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,6 +65,15 @@ def parse(value: Any, name: str, base: Path) -> Address:
     if {".", ".."} & set(path.split("/")) or "//" in path:
         raise InputError(f"{name} is {text!r}. A path in a bucket cannot have '.', '..' or an empty part.")
     return Address(_KINDS[kind], path.lstrip("/"), bucket_name(bucket, name), conn_id or None)
+
+
+def absolute(path: str) -> str:
+    """A path on the nodes, in a form that can be compared without asking them."""
+    return posixpath.normpath(posixpath.join("/~/sky_workdir", re.sub("^~", "/~", path)))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{absolute(path)}/".startswith(f"{absolute(folder)}/")
 
 
 def bucket_name(text: str, name: str) -> str:

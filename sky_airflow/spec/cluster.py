@@ -14,6 +14,15 @@ from sky_airflow.spec.resources import Resources
 
 MAX_NODES = 256
 
+#: No job with an output has run on the machine.
+NO_OUTPUTS = "no-outputs"
+#: Only the machine itself can tell. Release 0.1 left no mark, so its machines are these.
+UNCHECKED = "unchecked"
+#: It was asked before it was stopped, and has nothing that may not expire.
+EXPIRING = "expiring"
+#: It has what a successful job made and no save has taken.
+PRECIOUS = "precious"
+
 
 class Record(BaseModel):
     """Stored data. Keys that a later release adds are ignored."""
@@ -36,6 +45,8 @@ class Request(Record):
 
     id: str
     name: str | None = None
+    #: Whether several runs may use it even though it has no name.
+    reused: bool = False
     hardware: tuple[StoredResources, ...]
     num_nodes: int = 1
     #: Who asked: dag_id, run_id, task_id and map_index.
@@ -67,6 +78,8 @@ class Node(Record):
     stopped_at: float | None = None
     #: It holds the only copy of an output, so it never expires.
     keep: bool = False
+    #: What is known of its disk while it is off: one of the marks above, or that of the only job.
+    holds: str = UNCHECKED
     #: Why the cloud took the machine, if only its disk is left.
     lost: str | None = None
     cloud: str
@@ -79,6 +92,8 @@ class Node(Record):
     ip: str
     #: The name of the cluster's folder on it.
     folder: str
+    #: The working folder there that a task uses. Empty for the main one.
+    workspace: str = ""
     cpus: float
     memory_gb: float
     gpu_name: str | None = None
@@ -137,6 +152,18 @@ class Cluster(Record):
     def ips(self) -> list[str]:
         return [node.ip for node in self.nodes]
 
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.request.name) or self.request.reused
+
+    @property
+    def nodes_mark(self) -> str:
+        """New whenever a machine is."""
+        return fingerprint([node.id for node in self.nodes])[:4]
+
+    def in_workspace(self, name: str) -> "Cluster":
+        return self.with_nodes(node.model_copy(update={"workspace": name}) for node in self.nodes)
+
     def with_nodes(self, nodes: Iterable[Node]) -> "Cluster":
         return self.model_copy(update={"nodes": tuple(nodes)})
 
@@ -157,6 +184,11 @@ def cluster_id(deployment: str | None, name: str | None, owner: dict[str, Any]) 
 def name_key(cluster_name: str) -> str:
     """The stored value that tells tasks of other DAGs where to look for a named cluster."""
     return f"sky_airflow_cluster_{cluster_name.strip()}"
+
+
+def notice_key(cluster_id: str) -> str:
+    """The stored value that says what a kept cluster holds, which its machines cannot while they are off."""
+    return f"sky_airflow_kept_{cluster_id}"
 
 
 def cost_usd(nodes: Iterable[Node]) -> float | None:

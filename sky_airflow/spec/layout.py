@@ -2,7 +2,6 @@
 
 import logging
 import os
-import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sky_airflow.spec import address
+from sky_airflow.spec.address import absolute, is_within
 from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.resources import Resources, is_template
 from sky_airflow.spec.storage import SCHEMES, Storage
@@ -18,12 +18,6 @@ from sky_airflow.spec.task import Task
 
 log = logging.getLogger(__name__)
 
-# Commands that read no data unless they name it. Any other might, through a file that we cannot see.
-_INSTALLS = re.compile(
-    r"(sudo( -\w+)* )?(\w+=\S* )*(pip3?|python3? -m (pip|venv)|uv (pip|venv|sync|python)"
-    r"|(conda|mamba|micromamba)(?! run)|apt|apt-get|dnf|yum|git|cd|echo|export|set|mkdir|true|nvidia-smi"
-    r"|(source|\.) \S*/activate|then|else|fi|if \[)(\s|$)"
-)
 _CLOUD_BOUND = ("instance_type", "image_id", "subnet", "security_group", "identity")
 
 
@@ -73,14 +67,14 @@ def steps_of(task: Task, dag_folder: Path) -> list[Step]:
         workdir = _local_path(task, workdir, dag_folder)
     mounts = {
         path: _source(task, source, dag_folder)
-        for path, source in sorted(task.file_mounts.items(), key=lambda item: _absolute(item[0]))
+        for path, source in sorted(task.file_mounts.items(), key=lambda item: absolute(item[0]))
     }
     shell = {"envs": dict(task.envs), "secrets": dict(task.secrets)}
     steps: list[Step] = []
     # Mounts that land inside the working folder go on top of it.
-    if workdir and any(_is_within(path, ".") or _is_within(".", path) for path in mounts):
+    if workdir and any(is_within(path, ".") or is_within(".", path) for path in mounts):
         steps.append(Step("workdir", "setup", {"workdir": workdir, "secrets": shell["secrets"]}))
-    sent_early, before_setup, names = bool(steps), [step.name for step in steps], dict[str, str]()
+    sent_early, names = bool(steps), dict[str, str]()
     for path, source in mounts.items():
         stem = "mount_" + (re.sub(r"[^A-Za-z0-9]+", "_", path).strip("_")[-40:] or "root")
         name = next(
@@ -88,17 +82,17 @@ def steps_of(task: Task, dag_folder: Path) -> list[Step]:
             for n in range(1, len(mounts) + 2)
             if (name := stem + f"_{n}" * (n > 1)) not in names.values()
         )
-        after = [names[outer] for outer in names if _is_within(path, outer)]
-        after += ["workdir"] * (sent_early and (_is_within(path, ".") or _is_within(".", path)))
-        steps.append(Step(name, "sync", {"source": source, "destination": path}, after))
+        after = [names[outer] for outer in names if is_within(path, outer)]
+        after += ["workdir"] * (sent_early and (is_within(path, ".") or is_within(".", path)))
+        # A task file has no way to say missing_ok, and may well mount a folder that is empty.
+        optional = {"missing_ok": True} if _is_empty_folder(source) else {}
+        steps.append(Step(name, "sync", {"source": source, "destination": path, **optional}, after))
         names[path] = name
-        if not _can_overlap_setup(task, path, source):
-            before_setup.append(name)
     if task.setup or task.post_setup or (workdir and not task.run and not sent_early):
         # Sending the folder again would undo the mounts on top of it.
         folder = None if sent_early else workdir
         arguments = {"workdir": folder, "command": task.setup, "post_setup": task.post_setup, **shell}
-        steps.append(Step("setup", "setup", arguments, before_setup))
+        steps.append(Step("setup", "setup", arguments, [step.name for step in steps]))
         sent_early = True
     if task.run:
         arguments = {"workdir": None if sent_early else workdir, "command": task.run, **shell}
@@ -106,25 +100,13 @@ def steps_of(task: Task, dag_folder: Path) -> list[Step]:
     return steps
 
 
-def _can_overlap_setup(task: Task, path: str, source: str | Storage) -> bool:
-    """Only a copy from a bucket is slow enough to be worth it, and only if setup cannot be reading it."""
-    is_copy = source.mode == "COPY" if isinstance(source, Storage) else not source.startswith("file://")
-    if (
-        not is_copy
-        or task.post_setup
-        or not isinstance(task.setup, str)
-        or posixpath.basename(path)[:1] == "."
-    ):
-        return False
-    leaf = posixpath.basename(posixpath.normpath(path))
-    mentions = [leaf, *(name for name, value in task.envs.items() if leaf in str(value))]
-    code = re.sub(r"(?m)(^|\s)#.*|\\\n", " ", task.setup)
-    commands = [command.strip() for command in re.split(r"[\n;&|]|\$\(|`", code) if command.strip()]
-    return (
-        "/." not in path
-        and not any(word in code for word in mentions)
-        and all(map(_INSTALLS.match, commands))
+def _is_empty_folder(source: str | Storage) -> bool:
+    path = (
+        Path(source.removeprefix("file://"))
+        if isinstance(source, str) and source.startswith("file://")
+        else None
     )
+    return bool(path and path.is_dir() and not any(each.is_file() for each in path.rglob("*")))
 
 
 def _source(task: Task, source: Any, dag_folder: Path) -> str | Storage:
@@ -161,14 +143,6 @@ def _local_path(task: Task, path: Any, dag_folder: Path) -> str:
     )
     log.info("%s: %s is %s, %s.", task.file.name, text, chosen, where)
     return str(chosen)
-
-
-def _absolute(path: str) -> str:
-    return posixpath.normpath(posixpath.join("/~/sky_workdir", re.sub("^~", "/~", path)))
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{_absolute(path)}/".startswith(f"{_absolute(folder)}/")
 
 
 def _label(task: Task) -> str:

@@ -1,8 +1,10 @@
 """A request to move data, and what came of it."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from dataclasses import replace
+from typing import Any, TypedDict
 
+from sky_airflow.runner.patterns import split_glob, split_local_glob
 from sky_airflow.spec.address import Address
 from sky_airflow.spec.cluster import Record
 from sky_airflow.spec.errors import InputError
@@ -23,26 +25,41 @@ class Sync(Record):
     delete: bool = False
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    all_nodes: bool = False
-    #: With an interval: objects later than this, by the bucket's clock, were uploaded by this DAG run.
+    #: None merges all the nodes' files, True gives each rank a folder, and False takes rank 0 alone.
+    all_nodes: bool | None = None
+    missing_ok: bool = False
+    #: The rest of a source that had wildcards.
+    glob: tuple[str, ...] = ()
+    #: How jobs know it among their outputs: its key `sync`, its `task`, and which `item` of its `items`.
+    declared_as: dict[str, Any] | None = None
+    #: With an interval: names this series of uploads in the bucket.
+    upload_id: str | None = None
+    #: With an interval: an object later than this, by the bucket's clock, was uploaded by this DAG run.
     ours_after: float | None = None
 
     @property
     def patterns(self) -> dict[str, list[str]] | None:
-        return (
-            {"include": list(self.include), "exclude": list(self.exclude)}
-            if self.include or self.exclude
-            else None
-        )
+        given = {"include": list(self.include), "exclude": list(self.exclude)}
+        if self.glob:
+            return {**given, "glob": list(self.glob)}
+        return given if self.include or self.exclude else None
 
     @property
     def is_copy(self) -> bool:
         """Whether it is over when its task is, unlike a mount or a periodic upload."""
         return self.mode == "COPY" and self.interval_s is None
 
-    def destination_of(self, rank: int) -> Address:
-        """Each rank has a folder of its own, so that none can overwrite another's files."""
-        return self.destination.joined(f"rank-{rank}/") if self.all_nodes else self.destination
+    def unglobbed(self) -> "Sync":
+        """With a folder in place of a source that has wildcards. The nodes do this for their own paths."""
+        if self.source.kind == "nodes" or self.mode != "COPY":
+            return self
+        path, patterns = (
+            split_glob(self.source.path, None, "*")
+            if self.source.bucket
+            else split_local_glob(self.source.path, None)
+        )
+        glob = tuple((patterns or {}).get("glob", ()))
+        return self.model_copy(update={"source": replace(self.source, path=path), "glob": glob})
 
     def check(self) -> None:
         source, destination = self.source, self.destination
@@ -68,6 +85,9 @@ class Sync(Record):
             "interval must be at least a second.": self.interval_s is not None and self.interval_s < 1,
             "resume restores the folder of a sync that has an interval.": self.resume
             and self.interval_s is None,
+            f"mode {self.mode} shows even an empty bucket, so missing_ok needs COPY.": (
+                self.mode != "COPY" and self.missing_ok
+            ),
             "all_nodes is for outputs. Data that goes to the nodes always goes to all of them.": (
                 self.all_nodes and source.kind != "nodes"
             ),

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,6 +62,7 @@ async def copy(
     token: str,
     delete: bool = False,
     patterns: Patterns | None = None,
+    spare: Sequence[str] = (),
 ) -> Moved:
     """Make `destination` hold what `manifest` says that `source` does, or leave it as it was.
 
@@ -75,7 +76,7 @@ async def copy(
         manifest = {name: manifest[""]}
     if delete and all(entry[0] == "dir" for entry in manifest.values()):
         raise InputError(f"{source.path} has no files, so delete=True would empty {destination.path}.")
-    agreement = {"manifest": manifest, "delete": delete, "patterns": patterns}
+    agreement = {"manifest": manifest, "delete": delete, "patterns": patterns, "spare": spare}
     return _moved(manifest, await _transfer(source, destination, token, agreement, single))
 
 

@@ -21,7 +21,7 @@ _LONGEST_PAUSE_S = 8
 @dataclass
 class Link:
     endpoint: Endpoint
-    #: The name of the cluster's folder on the node.
+    #: The address of the cluster's folder on the node, as `NodeFolder` takes it.
     folder: str
     #: How long to keep trying when connections break, and when nothing answers at all.
     patience_s: float = 60

@@ -30,6 +30,8 @@ class Workdir:
     #: What was left out, by the ignore file or other reason responsible.
     left_out: dict[str, list[str]] = field(default_factory=dict)
 
+    #: What its repository has checked out, if it is in one.
+    commit: str | None = None
     keys: dict[str, str] = field(default_factory=dict)
     #: The keys of what a setup script could depend on. Every git command changes .git.
     outside_git: set[str] = field(default_factory=set)
@@ -72,6 +74,7 @@ def read(folder: Path) -> Workdir:
             clean = _CREDENTIAL_SETTINGS.sub("", _URL_LOGIN.sub(r"\1", text))
             if clean != text:
                 workdir.manifest[path] = ["text", entry[1], clean]
+    workdir.commit = "".join(_git(folder, "rev-parse", "-q", "--verify", "HEAD")).strip() or None
     workdir.keys = {path: key_of(path, entry) for path, entry in workdir.manifest.items()}
     workdir.outside_git = {key for path, key in workdir.keys.items() if "/.git/" not in f"/{path}/"}
     return workdir
@@ -141,19 +144,18 @@ class _Rules:
 
     def _note_tracked(self, base: str) -> None:
         """Git keeps a tracked file even if a rule matches it."""
-        listing = [
-            "git",
-            "-c",
-            "safe.directory=*",
-            "-c",
-            "core.fsmonitor=",
-            "ls-files",
-            "-zci",
-            "--exclude-standard",
-        ]
-        with contextlib.suppress(FileNotFoundError):
-            for name in subprocess.run(listing, cwd=self._top / base, capture_output=True).stdout.split(
-                b"\0"
-            )[:-1]:
-                path = Path(base + os.fsdecode(name))
-                self._tracked.update(map(str, (path, *path.parents)))
+        for name in _git(self._top / base, "ls-files", "-zci", "--exclude-standard"):
+            path = Path(base + name)
+            self._tracked.update(map(str, (path, *path.parents)))
+
+
+def _git(folder: Path, *arguments: str) -> list[str]:
+    """Its output, split at NULs. Empty where there is no git or no repository."""
+    command = ["git", "-c", "safe.directory=*", "-c", "core.fsmonitor=", *arguments]
+    with contextlib.suppress(FileNotFoundError):
+        return list(
+            filter(
+                None, os.fsdecode(subprocess.run(command, cwd=folder, capture_output=True).stdout).split("\0")
+            )
+        )
+    return []

@@ -65,11 +65,8 @@ class Actions:
 
     def tear_down(self, cluster: LiveCluster, force: bool) -> Action:
         async def work(site: Site) -> str:
-            if (await tear_down_by_hand(site, cluster.nodes, force))["kept"]:
-                raise SkyError(
-                    "It was stopped and not removed, because it holds the only copy of an output. "
-                    "Force the teardown to discard that."
-                )
+            if notice := (await tear_down_by_hand(site, cluster.nodes, force))["notice"]:
+                raise SkyError(f"It was stopped and not removed. {notice}")
             return "The cluster was removed."
 
         message = "Removing the cluster." if force else "Removing the cluster once its jobs have ended."

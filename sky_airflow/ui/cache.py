@@ -13,7 +13,7 @@ from cachetools import TTLCache
 
 from sky_airflow import clouds
 from sky_airflow.clouds.site import Site
-from sky_airflow.lifecycle import nodes, telemetry
+from sky_airflow.lifecycle import nodes, notices, telemetry
 from sky_airflow.lifecycle.reaper import known_places
 from sky_airflow.operators.database_site import DatabaseSite
 from sky_airflow.operators.site import DEFAULT_CONN_IDS
@@ -55,6 +55,8 @@ class Survey:
     time: float = 0
     nodes: list[Node] = field(default_factory=list)
     problem: str | None = None
+    #: What the clusters that are off hold, by id.
+    notices: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class LiveCluster:
     login: Login
     seen: float
     reading: Reading
+    notice: str | None = None
 
     @property
     def dag_id(self) -> str | None:
@@ -134,13 +137,14 @@ class Cache:
     def clusters(self) -> dict[str, LiveCluster]:
         found: dict[str, LiveCluster] = {}
         for place, survey in sorted(self._surveys.copy().items(), key=lambda item: item[1].time):
-            members: dict[str, list[Node]] = {}
-            for node in survey.nodes:
-                members.setdefault(node.cluster_id, []).append(node)
-            for key, own in members.items():
+            for key, own in nodes.by_cluster(survey.nodes).items():
                 if survey.time > self._removed.get(key, 0):
                     found[key] = LiveCluster(
-                        own, place.login, survey.time, self._readings.get(key, Reading())
+                        own,
+                        place.login,
+                        survey.time,
+                        self._readings.get(key, Reading()),
+                        survey.notices.get(key),
                     )
         return found
 
@@ -245,8 +249,11 @@ class Cache:
         started = time.time()
         try:
             async with asyncio.timeout(self._pace.cloud_patience):
-                found = await nodes.find(await self.site(place.login), None, [Resources(place.infra)])
-            self._surveys[place] = Survey(started, found)
+                site = await self.site(place.login)
+                found = await nodes.find(site, None, [Resources(place.infra)])
+                off = {key: own for key, own in nodes.by_cluster(found).items() if own[0].state == "stopped"}
+                told = {key: await in_thread(notices.stored, site, own) for key, own in off.items()}
+            self._surveys[place] = Survey(started, found, notices=told)
         except Exception as error:
             # Its clusters most likely still exist, and still cost money.
             earlier = self._surveys.get(place, Survey())

@@ -62,6 +62,7 @@ def cluster_row(cluster: LiveCluster, runs: Mapping[RunKey, Run], viewer: Viewer
         idle=facts["state"] == "running" and _is_idle(cluster, run),
         orphaned=not cluster.nodes[0].cluster_name and (not run or run.is_over),
         kept=facts["keep"],
+        notice=cluster.notice,
         can_edit=viewer.may_edit(cluster.dag_id),
         problem=cluster.reading.problem,
     )

@@ -64,6 +64,8 @@ class ClusterRow(BaseModel):
     orphaned: bool = False
     #: It holds the only copy of an output.
     kept: bool = False
+    #: What it holds while it is off, until when, and the command that fetches it.
+    notice: str | None = None
     can_edit: bool = False
     #: Why its nodes could not be asked.
     problem: str | None = None

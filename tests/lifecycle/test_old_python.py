@@ -30,6 +30,6 @@ def test_every_phase_works_on_python_3_8(site, s3, tmp_path, monkeypatch, printe
         )
         driver.sync(f"s3://{bucket}", "back")
         driver.sync("back", tmp_path / "saved")
-        assert driver.tear_down(may_hold_more=True)["removed"] == 2
+        assert driver.tear_down()["removed"] == 2
     assert sum(" Python 3.8." in line for line in printed) == 2
     assert (tmp_path / "saved" / "a").read_text() == "a"

@@ -123,8 +123,9 @@ def test_the_tasks_name_is_not_among_the_arguments_of_its_bash(local, printed):
 
 def test_a_start_up_file_that_hangs_is_given_up_on(tmp_path, monkeypatch):
     code = (
-        "import pathlib, sys; from sky_airflow.runner import processes, shell; shell.START_UP_LIMIT_S = 0.3;"
-        "print(shell.user_environment(processes.Family(lambda: 0), pathlib.Path.home(), 'm', False, '.'))"
+        "import os, pathlib; from sky_airflow.runner import processes, shell; shell.START_UP_LIMIT_S = 0.3;"
+        "print(shell.user_environment(processes.Family(lambda: 0),"
+        " pathlib.Path.home(), dict(os.environ), False, '.'))"
     )
     (tmp_path / ".bashrc").write_text("sleep 600\n")
     monkeypatch.setenv("HOME", str(tmp_path))

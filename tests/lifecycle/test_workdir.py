@@ -9,19 +9,7 @@ from hypothesis import strategies as st
 
 from sky_airflow.spec.errors import InputError, JobFailed
 from sky_airflow.transport.workdir import read
-
-
-def git(folder, *arguments):
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-    return subprocess.check_output(
-        ["git", *identity, *arguments], cwd=folder, text=True, stderr=subprocess.PIPE
-    )
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+from tests.rig.folders import git, write
 
 
 def listing(folder):

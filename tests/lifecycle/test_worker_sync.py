@@ -1,23 +1,15 @@
-"""Data between the worker and the nodes, and what teardown does about data that was not saved."""
+"""Data between the worker and the nodes."""
 
-import asyncio
 import os
 import random
-from dataclasses import replace
 
 import pytest
 
-from sky_airflow.lifecycle.reaper import reap
 from sky_airflow.runner import manifest, receive
 from sky_airflow.runner.wire import Refusal
 from sky_airflow.spec.errors import InputError, SourceChanged
 from sky_airflow.transport import copy
-
-MODEL = [{"sync": "save", "task": "save", "path": "model", "all_nodes": False}]
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.rig.folders import contents
 
 
 def test_a_round_trip_is_exact(remote, tmp_path):
@@ -73,7 +65,7 @@ def test_nothing_is_deleted_unless_asked_and_never_outside(local, tmp_path):
     (out / "sub").symlink_to(outside)
     with pytest.raises(InputError, match="in the way of a folder"):
         local.sync("m", out)
-    with pytest.raises(InputError, match="would empty"):
+    with pytest.raises(InputError, match="empty has no files"):
         local.sync("empty", out, delete=True)
     with pytest.raises(InputError, match="typo does not exist"):
         local.sync("typo", out)
@@ -107,54 +99,6 @@ def test_a_file_that_keeps_changing_never_replaces_a_good_copy(local, tmp_path, 
         local.sync(source, "data")
     assert os.listdir(local.workdir() / "data") == ["a"]
     assert (local.workdir() / "data" / "a").read_text() == "good"
-
-
-def test_teardown_keeps_an_unsaved_model_until_it_is_saved(local, tmp_path):
-    local.run("mkdir model; echo w > model/w", outputs=MODEL)
-    kept = local.tear_down()
-    assert kept["kept"] == 1
-    assert f"{local.workdir()}/model" in kept["failure"]
-    local.provision()
-    local.sync("./model/", tmp_path / "out")
-    assert local.tear_down().items() >= {"removed": 1, "kept": 0, "failure": None}.items()
-    assert not local.home().parent.exists()
-
-
-def test_a_sync_before_the_job_does_not_count_for_it(local, tmp_path):
-    local.run("mkdir model; echo 1 > model/w")
-    local.sync("model", tmp_path / "out")
-    local.run("echo 2 > model/w", outputs=MODEL)
-    assert local.tear_down()["kept"] == 1
-
-
-def test_a_failed_jobs_checkpoint_is_kept_without_failing_teardown(local):
-    with pytest.raises(Exception, match="exit code 1"):
-        local.run("mkdir model; echo w > model/w; false", outputs=MODEL)
-    assert local.tear_down().items() >= {"removed": 0, "kept": 1, "failure": None}.items()
-
-
-@pytest.mark.parametrize("used_again", [False, True])
-def test_the_reaper_takes_a_kept_cluster_unless_a_job_has_used_it_since(local, used_again):
-    with pytest.raises(Exception, match="exit code 1"):
-        local.run("touch model; false", outputs=MODEL)
-    assert local.tear_down()["kept"] == 1
-    if used_again:
-        local.run("sleep 600", detach=True)
-    local.site.settings = replace(local.site.settings, reap_after=0)
-    asyncio.run(reap(local.site, local.request.hardware))
-    assert local.workdir().exists() == used_again
-
-
-@pytest.mark.parametrize(("script", "options"), [("mkdir model", {}), ("touch model", {"waived": ["save"]})])
-def test_nothing_is_kept_without_files_or_for_a_sync_skipped_on_purpose(local, script, options):
-    local.run(script, outputs=MODEL)
-    assert local.tear_down(**options)["removed"] == 1
-
-
-@pytest.mark.parametrize(("declared", "pending"), [("model", "out/-1"), ("None", "model"), (None, None)])
-def test_either_reading_of_a_templated_source_keeps_the_model(local, declared, pending):
-    local.run("touch model", outputs=[{**MODEL[0], "path": declared}])
-    assert local.tear_down(pending={"save": pending})["kept"] == 1
 
 
 def test_a_restart_does_not_put_old_data_over_what_a_job_made(local, tmp_path):

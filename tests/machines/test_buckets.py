@@ -41,7 +41,7 @@ def test_mounts_at_root_paths_take_last_writes_and_survive_a_reboot(fake, site, 
         assert s3.objects(out)["run/again"] == b"input"
         driver.run("(sleep 0.5; echo -n late > out/late; touch done) &")
         wait_until(machine.path("/home/ubuntu/sky_workdir/done").exists)
-        assert driver.tear_down(may_hold_more=True)["removed"] == 1
+        assert driver.tear_down()["removed"] == 1
     assert s3.objects(out) == {"run/log": b"inputinput more", "run/again": b"input", "run/late": b"late"}
 
 
@@ -76,7 +76,7 @@ def test_an_output_that_the_login_cannot_read_is_not_taken_for_empty(site):
     outputs = [{"sync": "save", "task": "save", "path": "model", "all_nodes": False}]
     with Driver(site, "gcp") as driver:
         driver.run("mkdir -p model/final; touch model/final/weights; chmod 0 model/final", outputs=outputs)
-        assert driver.tear_down(pending={"save": "model"})["kept"] == 1
+        assert driver.tear_down()["kept"] == 1
 
 
 def test_with_no_rclone_on_the_worker_the_node_installs_the_release(

@@ -117,7 +117,7 @@ def test_an_unsaved_model_outlives_teardown_and_the_reaper(fake, site, tmp_path,
     driver = Driver(site, fake.name, use_spot=spot)
     driver.provision()
     driver.run("mkdir model; echo weights > model/w", outputs=MODEL)
-    assert "only copy" in driver.tear_down(pending={"save": "model"})["failure"]
+    assert "only copy" in driver.tear_down()["failure"]
     assert not any(are_on(fake))
     site.settings = replace(site.settings, reap_after=0)
     assert reap(site, fake.name) == []

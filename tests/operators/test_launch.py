@@ -24,21 +24,10 @@ def test_only_the_phases_that_are_needed_are_built():
     assert "teardown" in edges(Task(run="true"), cluster_name="kept", teardown=True)
 
 
-@pytest.mark.parametrize(
-    ("setup", "source", "overlaps"),
-    [
-        ("pip install -r r.txt && conda activate x  # /data", "s3://bucket", True),
-        ("pip install /data/wheel", "s3://bucket", False),
-        ("cd $WHERE", "s3://bucket", False),
-        ("./prepare.sh", "s3://bucket", False),
-        ("echo $(python prepare.py)", "s3://bucket", False),
-        ("pip install x", "/worker/file", False),
-        ("pip install x", Storage(source="s3://bucket"), False),
-    ],
-)
-def test_a_download_overlaps_setup_only_if_setup_cannot_be_reading_it(setup, source, overlaps):
-    found = edges(Task(setup=setup, run="true", envs={"WHERE": "/data"}, file_mounts={"/data": source}))
-    assert found["setup"] == (set() if overlaps else {"mount_data"})
+@pytest.mark.parametrize("source", ["s3://bucket", "/worker/file", Storage(source="s3://bucket")])
+def test_setup_waits_for_every_mount_since_any_file_may_refer_to_one(source):
+    found = edges(Task(setup="pip install -r requirements.txt", run="true", file_mounts={"/data": source}))
+    assert found["setup"] == {"mount_data"}
     assert found["run"] == {"setup", "mount_data"}
 
 

@@ -17,9 +17,11 @@ from sky_airflow.lifecycle.run import Run, run
 from sky_airflow.lifecycle.setup import Setup, set_up
 from sky_airflow.lifecycle.sync import recall_sync, sync
 from sky_airflow.lifecycle.teardown import Teardown, tear_down
+from sky_airflow.lifecycle.workdir import Code
 from sky_airflow.spec import address
 from sky_airflow.spec.cluster import Request, cluster_id
 from sky_airflow.spec.errors import InputError
+from sky_airflow.spec.output import Output
 from sky_airflow.spec.sync import Sync
 from sky_airflow.transport.ssh import SshEndpoint
 
@@ -105,7 +107,7 @@ class Driver:
         )
         self.cluster = None
         self.recovers, self.max_recoveries = False, 3
-        self.preparations, self.earlier_jobs = [], []
+        self.preparations, self.earlier_jobs, self.armed = [], [], {}
 
     def __enter__(self):
         self.provision()
@@ -121,11 +123,18 @@ class Driver:
         self.cluster = asyncio.run(provision(self.attempt(), self.request))
         return self.cluster
 
-    def set_up(self, command=None, attempt=None, **options):
-        return asyncio.run(self._phase(set_up, attempt, Setup(command=command, **options)))
+    def set_up(self, command=None, attempt=None, workdir=None, **options):
+        """By default as if the task had been cleared, so that it sends the folder as it is now."""
+        attempt = attempt or self.attempt(clearing=f"clearing{next(self._numbers)}")
+        return asyncio.run(self._phase(set_up, attempt, Setup(workdir and Code(workdir), command, **options)))
 
-    def running(self, command, attempt=None, **options):
-        return self._phase(run, attempt, Run(command, **options))
+    def running(self, command, attempt=None, workdir=None, outputs=(), **options):
+        """The job declares these outputs, and those of the periodic uploads that its run has armed."""
+        attempt = attempt or self.attempt()
+        outputs = [*map(Output.model_validate, outputs), *self.armed.get(attempt.run, {}).values()]
+        return self._phase(
+            run, attempt, Run(command, code=workdir and Code(workdir), outputs=outputs, **options)
+        )
 
     async def _phase(self, phase, attempt, wish):
         """As the operators do, keep what recovery would have to redo."""
@@ -148,7 +157,20 @@ class Driver:
         """A Path is on the worker; text is an address as users write it."""
         texts = [f"file://{end}" if isinstance(end, Path) else end for end in (source, destination)]
         ends = [address.parse(text, "address", Path("/")) for text in texts]
-        return asyncio.run(self._phase(sync, attempt, Sync(source=ends[0], destination=ends[1], **options)))
+        wish, attempt = Sync(source=ends[0], destination=ends[1], **options), attempt or self.attempt()
+        outcome = asyncio.run(self._phase(sync, attempt, wish))
+        if wish.interval_s:
+            task = attempt.owner.get("task_id", "upload")
+            self.armed.setdefault(attempt.run, {})[source] = Output(
+                sync=f"{attempt.run}/{attempt.owner.get('task_id')}",
+                task=task,
+                path=source,
+                patterns=wish.patterns,
+                all_nodes=wish.all_nodes is not False,
+                optional=wish.missing_ok,
+                interval=True,
+            )
+        return outcome
 
     def tear_down(self, **options):
         places = nodes.placed(self.site, self.request.hardware)

@@ -105,6 +105,13 @@ class Store:
         self._create(name, public)
         return name
 
+    def bookkeeping(self, bucket):
+        """What periodic uploads keep beside the plain files. `objects` leaves it out."""
+        return [key for key in self._keys(bucket) if ".sky-checkpoints/" in key]
+
+    def _plain_keys(self, bucket, prefix):
+        return [key for key in self._keys(bucket, prefix) if ".sky-checkpoints/" not in key]
+
     def _ready(self):
         assert self._process.poll() is None, f"The store did not start: {self.log_file.read_text()}"
         with contextlib.suppress(httpx.TransportError):
@@ -134,7 +141,7 @@ class S3Store(Store):
         self.client.put_object(Bucket=bucket, Key=key, Body=content)
 
     def objects(self, bucket, prefix=""):
-        keys = self._keys(bucket, prefix)
+        keys = self._plain_keys(bucket, prefix)
         return {key: self.client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
 
     def grant(self, bucket):
@@ -213,7 +220,7 @@ class GcsStore(Store):
         folder = f"/download/storage/v1/b/{bucket}/o"
         return {
             key: self._call("GET", f"{folder}/{quote(key, safe='')}?alt=media").content
-            for key in self._keys(bucket, prefix)
+            for key in self._plain_keys(bucket, prefix)
         }
 
     def grant(self, bucket):

@@ -4,16 +4,13 @@ import asyncio
 import os
 import random
 import time
-from pathlib import Path
 
 import pytest
 
 from sky_airflow import Storage
-from sky_airflow.lifecycle import grants
 from sky_airflow.lifecycle.sync import bucket_of
-from sky_airflow.spec.errors import InputError, JobFailed, SkyError
-from tests.rig.site import Driver, PlainSite
-from tests.rig.waiting import wait_until
+from sky_airflow.spec.errors import InputError
+from tests.rig.folders import contents
 
 FILES = {
     "empty": b"",
@@ -21,30 +18,6 @@ FILES = {
     "-dash": b"1",
     "deep/er/w.pt": random.Random(1).randbytes(300_000),
 }
-RUN = {"dag_id": "d", "run_id": "1", "task_id": "t"}
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def site(tmp_path, s3, gcs):
-    site = PlainSite(tmp_path)
-    site.stores = {"s3": s3, "gs": gcs}
-    return site
-
-
-@pytest.fixture
-def pair(site):
-    with Driver(site, num_nodes=2) as driver:
-        yield driver
-
-
-@pytest.fixture
-def one(site):
-    with Driver(site) as driver:
-        yield driver
 
 
 @pytest.fixture
@@ -86,7 +59,7 @@ def test_one_object_goes_each_way_with_a_grant_for_it_alone(one, s3, key):
 def test_outputs_come_from_rank_0_or_from_each_rank_apart(pair, s3, tmp_path):
     bucket = s3.new_bucket()
     pair.run("mkdir out; echo -n $SKYPILOT_NODE_RANK > out/w.pt; touch out/skip.tmp")
-    pair.sync("out/w.pt", f"s3://{bucket}/head.pt")
+    pair.sync("out/w.pt", f"s3://{bucket}/head.pt", all_nodes=False)
     pair.sync("out", f"s3://{bucket}/all", all_nodes=True, include=["*.pt"])
     pair.sync("out", tmp_path / "all", all_nodes=True, include=["*.pt"])
     assert s3.objects(bucket) == {"head.pt": b"0", "all/rank-0/w.pt": b"0", "all/rank-1/w.pt": b"1"}
@@ -115,90 +88,65 @@ def test_a_folder_goes_to_a_named_bucket_that_is_made_on_first_use(one, store, f
     assert store.objects(storage.name) == FILES
 
 
-def arm(driver, destination, work="save", run=RUN, interval_s=1, **options):
-    attempt = driver.attempt(work, owner=run)
-    return driver.sync("ckpt", destination, attempt, interval_s=interval_s, **options)["record"]["sync"]
-
-
-def test_uploads_go_on_with_nobody_watching_and_the_last_is_exact_even_after_a_failure(one, store):
-    bucket = store.new_bucket()
-    arm(one, f"{store.kind}://{bucket}")
-    attempt = one.attempt(owner=RUN)
-    script = "mkdir ckpt; echo -n 1 > ckpt/w; until [ -e go ]; do sleep 0.1; done; echo -n 2 > ckpt/w; exit 7"
-    one.run(script, attempt, detach=True)
-    wait_until(lambda: store.objects(bucket) == {"w": b"1"})
-    (one.workdir() / "go").touch()
-    wait_until(lambda: store.objects(bucket) == {"w": b"2"})
-    with pytest.raises(JobFailed, match="exit code 7"):
-        one.run(script, one.attempt(attempt.work, id=attempt.id, owner=RUN))
-
-
-def test_another_runs_job_leaves_this_runs_destination_alone(one, s3):
-    bucket = s3.new_bucket()
-    arm(one, f"s3://{bucket}", interval_s=600)
-    one.run("mkdir ckpt; echo -n mine > ckpt/w", one.attempt(owner=RUN))
-    assert s3.objects(bucket) == {"w": b"mine"}
-    one.run("echo -n theirs > ckpt/w", one.attempt(owner={**RUN, "run_id": "2"}))
-    assert s3.objects(bucket) == {"w": b"mine"}
-
-
-def test_fresh_nodes_get_this_runs_uploads_and_older_ones_only_on_request(site, s3):
-    bucket = s3.new_bucket()
-    s3.put(bucket, "older", b"0")
-    time.sleep(1.1)
-    with Driver(site) as first:
-        record = arm(first, f"s3://{bucket}")
-        assert contents(first.workdir()) == {}
-        first.run("mkdir ckpt; echo -n 1 > ckpt/ours", first.attempt(owner=RUN))
-    with Driver(site, num_nodes=2) as second:
-        arm(second, f"s3://{bucket}", ours_after=record["ours_after"])
-        assert contents(second.workdir(0)) == contents(second.workdir(1)) == {"ckpt/ours": b"1"}
-    with Driver(site) as third:
-        arm(third, f"s3://{bucket}", resume=True)
-        assert contents(third.workdir()) == {"ckpt/ours": b"1", "ckpt/older": b"0"}
-
-
-def test_a_failed_last_upload_keeps_the_disk_and_is_retried_without_the_job(one, s3):
-    bucket = s3.new_bucket()
-    arm(one, f"s3://{bucket}", interval_s=600)
-    s3.delete_bucket(bucket)
-    first = one.attempt(owner=RUN)
-    script, outputs = (
-        "mkdir ckpt; echo -n x >> ckpt/w",
-        [{"sync": "s", "task": "save", "path": "ckpt", "all_nodes": False}],
+def test_ranks_make_one_tree(trio, store, tmp_path):
+    trio.run(
+        """r=$SKYPILOT_NODE_RANK; mkdir out; cd out
+        echo -n same > config; echo -n $r > shard$r; echo -n $((r > 0)) > log
+        if [ $r = 0 ]; then echo -n file > odd; else mkdir odd; echo -n $r > odd/inner; fi""",
+        outputs=[{"sync": "save", "task": "save", "path": "out"}],
     )
-    with pytest.raises(SkyError, match="The job succeeded, but its outputs are not in the bucket"):
-        one.run(script, first, outputs=outputs)
-    assert one.tear_down(may_hold_more=True)["kept"] == 1
-    assert not list(one.home().glob(".sky_airflow/clusters/*/grants/*"))
-    assert asyncio.run(bucket_of(one.attempt(), None, Storage(name=bucket, store="s3"), Path(), {}))
-    assert s3.objects(bucket) == {}
-    one.run(script, one.attempt(first.work, id=first.id, owner=RUN, try_number=2), outputs=outputs)
-    assert s3.objects(bucket) == {"w": b"x"}
-    assert one.tear_down(may_hold_more=True)["removed"] == 1
+    tree = {"config": b"same", "log": b"0", "odd": b"file", "rank-1/log": b"1", "rank-2/log": b"1"}
+    tree |= {f"shard{n}": b"%d" % n for n in range(3)} | {f"rank-{n}/odd/inner": b"%d" % n for n in (1, 2)}
+    bucket = store.new_bucket()
+    store.put(bucket, "rank-1/stale", b"x")
+    saved = trio.sync("out", f"{store.kind}://{bucket}", delete=True)
+    assert (store.objects(bucket), saved["files"], saved["bytes_sent"]) == (
+        tree,
+        10,
+        len(b"".join(tree.values())),
+    )
+    assert trio.sync("out", f"{store.kind}://{bucket}", delete=True)["bytes_sent"] == 0
+    assert store.objects(bucket) == tree
+    assert trio.tear_down()["removed"] == 3
 
 
-def test_a_folder_that_never_appears_fails_the_last_job(one, s3):
-    arm(one, f"s3://{s3.new_bucket()}")
-    output = {"sync": "s", "task": "t", "path": "ckpt", "all_nodes": False}
-    one.run("mkdir checkpoints", one.attempt(owner=RUN), outputs=[output])
-    with pytest.raises(InputError, match="ckpt"):
-        one.run("true", one.attempt(owner=RUN), outputs=[{**output, "must_exist": True}])
-
-
-def test_credentials_are_renewed_while_a_job_is_watched(one, s3, monkeypatch):
-    from sky_airflow.storage import access
-
-    issued, real = [], access.grant_for_worker
-
-    def short_lived(*arguments):
-        issued.append(time.time())
-        return {**real(*arguments), "expires": time.time() + 2}
-
-    monkeypatch.setattr(access, "grant_for_worker", short_lived)
-    monkeypatch.setattr(grants, "SHORTEST_PAUSE_S", 0.2)
+def test_a_file_that_differs_between_ranks_goes_beside_the_one_object(pair, s3, tmp_path):
     bucket = s3.new_bucket()
-    arm(one, f"s3://{bucket}", interval_s=600)
-    one.run("sleep 4; mkdir ckpt; echo -n 1 > ckpt/w", one.attempt(owner=RUN))
-    assert len(issued) >= 4
-    assert s3.objects(bucket) == {"w": b"1"}
+    pair.run("echo -n $SKYPILOT_NODE_RANK > w; echo -n same > config")
+    for source, key in [("w", "one/best"), ("w", "two/"), ("config", "three")]:
+        pair.sync(source, f"s3://{bucket}/{key}")
+        pair.sync(source, f"file://{tmp_path}/saved/{key}")
+    tree = {"one/best": b"0", "one/rank-1/best": b"1", "two/w": b"0", "two/rank-1/w": b"1", "three": b"same"}
+    assert s3.objects(bucket) == contents(tmp_path / "saved") == tree
+
+
+def test_a_source_may_be_a_glob_wherever_it_lies(one, s3, tmp_path):
+    bucket, wanted = s3.new_bucket(), {"a.pt": b"", "b.pt/inner": b""}
+    one.run("mkdir -p 'out[1]'/{b.pt,deep}; cd out?1?; touch a.pt b.pt/inner c.txt deep/d.pt")
+    for destination in (tmp_path / "first", f"s3://{bucket}/first"):
+        one.sync("out[1]/*.pt", destination)
+    one.sync("out[1]", tmp_path / "all")
+    one.sync("out[1]", f"s3://{bucket}/all")
+    one.sync(tmp_path / "all" / "*.pt", "second")
+    one.sync(f"s3://{bucket}/all/*.pt", "third")
+    assert s3.objects(bucket, "first") == {f"first/{name}": data for name, data in wanted.items()}
+    for folder in (tmp_path / "first", one.workdir() / "second", one.workdir() / "third"):
+        assert contents(folder) == wanted
+    assert one.sync("out[1]/**/*.pt", tmp_path / "deep")["files"] == 3
+
+
+def test_a_source_with_no_file_fails_unless_it_may_be_missing(one, s3, tmp_path):
+    bucket = s3.new_bucket()
+    s3.put(bucket, "full/a.txt", b"1")
+    one.run(f"mkdir -p empty full {tmp_path}/empty; touch full/a.txt")
+    there = [f"s3://{bucket}/full", tmp_path / "saved"]
+    cases = [(source, end, {}) for source in ("absent", "empty", "full/*.pt") for end in there]
+    cases += [("full", end, {"include": ["*.pt"]}) for end in there]
+    cases += [
+        (source, "in", {}) for source in (f"s3://{bucket}/absent", tmp_path / "absent", tmp_path / "empty")
+    ]
+    for source, destination, options in cases:
+        with pytest.raises(InputError, match="missing_ok=True"):
+            one.sync(source, destination, **options)
+        assert one.sync(source, destination, **options, missing_ok=True, delete=True)["files"] == 0
+    assert (s3.objects(bucket), (tmp_path / "saved").exists()) == ({"full/a.txt": b"1"}, False)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sky_airflow.runner import grants, rclone, transfer_live
+from sky_airflow.runner import grants, rclone
 from sky_airflow.runner import transfer as transfers
 from sky_airflow.runner.transfer import End, newest
 from sky_airflow.runner.wire import Refusal
@@ -137,7 +137,8 @@ def test_missing_things_change_nothing(store, tmp_path):
     assert transfer(bucket("data"), out, missing_ok=True, delete=True)["files"] == 0
     assert not out.exists()
     out.mkdir()
-    assert transfer(out, bucket())["files"] == 0
+    assert refusal(out, bucket(), match="has no files.*missing_ok") == "input"
+    assert transfer(out, bucket(), missing_ok=True, delete=True)["files"] == 0
     assert refusal(out, bucket(), delete=True, match="Nothing was deleted") == "input"
     assert refusal(bucket("data2"), bucket(), delete=True, match="inside the other") == "input"
     assert refusal(out, bucket("../other"), match="plainly") == "input"
@@ -249,7 +250,7 @@ def test_links_are_uploaded_as_their_content(s3, tmp_path):
     assert refusal(folder, bucket(), match="not UTF-8") == "input"
 
 
-def test_newer_than_goes_by_the_stores_clock(store, tmp_path):
+def test_the_newest_object_goes_by_the_stores_clock(store, tmp_path):
     bucket, folder = Granted(store, tmp_path, {"p/old": b"1"}), write(tmp_path / "in", {"new": b"2"})
     assert newest(RCLONE, bucket("none")) == 0
     mark = newest(RCLONE, bucket("p"))
@@ -258,40 +259,6 @@ def test_newer_than_goes_by_the_stores_clock(store, tmp_path):
     transfer(folder, bucket("p"))
     assert newest(RCLONE, bucket("p/new")) == pytest.approx(newest(RCLONE, bucket("p")), abs=1)
     assert newest(RCLONE, bucket("p")) > mark
-    transfer(bucket("p"), tmp_path / "out", newer_than=mark)
-    assert read(tmp_path / "out") == {"new": b"2"}
-
-
-def test_a_live_upload_sends_logs_and_no_half_files(store, tmp_path, monkeypatch):
-    good = {"model.pt": b"good", "config.yaml": b"good: 1\n", "older.pt": b"good"}
-    bucket, folder = Granted(store, tmp_path, good), write(tmp_path / "in", {"done": b"whole"})
-    options = {"live": tmp_path / "state", "delete": True}
-    monkeypatch.setattr(transfer_live, "SETTLE_S", 60)
-    assert transfer(folder, bucket(), **options)["files"] == 0
-    monkeypatch.setattr(transfer_live, "SETTLE_S", 0)
-    pieces = {"model.pt": b"\0\n", "new.pt": b"\0\n", "config.yaml": b"half:\n", "loss.csv": b"1\n"}
-    writers = {name: (folder / name).open("wb", buffering=0) for name in pieces}
-    for passes in 1, 2, 3:
-        for name, file in writers.items():
-            file.write(pieces[name])
-        transfer(folder, bucket(), **options)
-        log = {"loss.csv": b"1\n" * passes} if passes > 1 else {}
-        assert bucket.objects() == {**good, "done": b"whole", **log}
-    transfer(folder, bucket(), delete=True)
-    for file in writers.values():
-        file.close()
-    assert bucket.objects() == read(folder)
-
-
-@pytest.mark.parametrize("snapshot_bytes", [1 << 20, 0])
-def test_a_file_that_changes_after_the_look_does_not_land(s3, tmp_path, monkeypatch, snapshot_bytes):
-    bucket, folder = Granted(s3, tmp_path, {"a": b"good"}), write(tmp_path / "in", {"a": b"whole", "b": b"1"})
-    look = transfer_live._open_for_writing
-    monkeypatch.setattr(transfer_live, "SETTLE_S", -1)
-    monkeypatch.setattr(transfer_live, "SNAPSHOT_BYTES", snapshot_bytes)
-    monkeypatch.setattr(transfer_live, "_open_for_writing", lambda: (look(), write(folder, {"a": b"ha"}))[0])
-    assert transfer(folder, bucket(), live=tmp_path / "state")["sent_files"] == 1
-    assert bucket.objects() == {"a": b"good", "b": b"1"}
 
 
 def rclones():
@@ -305,18 +272,10 @@ def sha256(path):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def test_a_large_file_outlasts_a_writer_and_a_killed_rclone(s3, gcs, tmp_path, monkeypatch):
+def test_a_large_file_outlasts_a_killed_rclone(s3, gcs, tmp_path, monkeypatch):
     first, second, out = Granted(s3, tmp_path, {"big": b"good"}), Granted(gcs, tmp_path), tmp_path / "out"
     big = write(tmp_path / "in", {"big": os.urandom(1_000_003) * 270}) / "big"
     monkeypatch.setattr(transfers, "REPORT_EVERY_S", 0)
-    monkeypatch.setattr(transfer_live, "SETTLE_S", -1)
-
-    def scribble(line):
-        with big.open("r+b") as file:
-            file.write(b"new")
-
-    assert transfer(big.parent, first(), live=tmp_path / "state", say=scribble)["sent_files"] == 0
-    assert first.objects() == {"big": b"good"}
     lines = []
     transfer(big.parent, first(), say=lines.append)
     assert lines[-1].startswith("270.0 MB of 270.0 MB, ") and lines[-1].endswith("B/s, 0:00:00 left")

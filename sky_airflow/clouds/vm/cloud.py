@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sky_airflow.clouds.contract import Cloud
@@ -99,10 +99,8 @@ class VirtualMachines(Cloud):
         await in_thread(self._launcher(nodes[0].cluster_id).settle, set(map(_launch_of, nodes)))
         return [each.node for each in progress.values()]
 
-    async def stop(self, nodes: Sequence[Node], keep: bool) -> None:
-        machines = list((await self._machines(nodes)).values())
-        marks = {tags.KEEP: "true" if keep else None, tags.OFF_SINCE: str(int(time.time()))}
-        await together(in_thread(self.provider.tag, machine, marks) for machine in machines)
+    async def stop(self, nodes: Sequence[Node], holds: str) -> None:
+        machines = await self._tag(nodes, {**tags.holding(holds), tags.OFF_SINCE: str(int(time.time()))})
         await in_thread(self.provider.stop, machines)
         limit = time.time() + BOOT_LIMIT_S
         while any(machine.state != "stopped" for machine in (await self._machines(nodes)).values()):
@@ -111,10 +109,10 @@ class VirtualMachines(Cloud):
             await asyncio.sleep(min(POLL_S, launcher.POLL_S))
 
     async def note_off(self, nodes: Sequence[Node]) -> None:
-        mark = {tags.OFF_SINCE: str(int(time.time()))}
-        await together(
-            in_thread(self.provider.tag, machine, mark) for machine in (await self._machines(nodes)).values()
-        )
+        await self._tag(nodes, {tags.OFF_SINCE: str(int(time.time()))})
+
+    async def mark(self, nodes: Sequence[Node], holds: str) -> None:
+        await self._tag(nodes, tags.holding(holds))
 
     async def terminate(self, nodes: Sequence[Node]) -> None:
         try:
@@ -152,6 +150,11 @@ class VirtualMachines(Cloud):
             await self._endpoint(node), node.folder, self.site.settings.reconnect_timeout, recheck=recheck
         )
         return link
+
+    async def _tag(self, nodes: Sequence[Node], marks: Mapping[str, str | None]) -> list[Machine]:
+        machines = list((await self._machines(nodes)).values())
+        await together(in_thread(self.provider.tag, machine, marks) for machine in machines)
+        return machines
 
     async def _advance(self, progress: "_BootProgress", machine: Machine) -> None:
         try:

@@ -5,13 +5,13 @@ import time
 from typing import Any
 
 from sky_airflow.clouds.provider import Launch, Machine
-from sky_airflow.spec.cluster import Node, Request, identity
+from sky_airflow.spec.cluster import NO_OUTPUTS, PRECIOUS, UNCHECKED, Node, Request, identity
 from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.offer import Offer
 
 FORMAT = 1
 CLUSTER, DEPLOYMENT, KEY, LAUNCH = "sky-cluster", "sky-deployment", "sky-key", "sky-launch"
-READY, KEEP, OFF_SINCE = "sky-ready", "sky-keep", "sky-off-since"
+READY, HOLDS, KEEP, OFF_SINCE = "sky-ready", "sky-holds", "sky-keep", "sky-off-since"
 _NOTE_CHARS = 255
 
 
@@ -50,6 +50,7 @@ def new_launch(
             **size_tags(offer.cpus, offer.memory_gb, offer.gpu_name, offer.gpu_count, offer.gpu_memory_gb),
             "sky-format": str(FORMAT),
             CLUSTER: request.id,
+            HOLDS: NO_OUTPUTS,
             LAUNCH: token[:12],
             "sky-first-rank": str(ranks[0]),
             "sky-nodes": str(request.num_nodes),
@@ -59,6 +60,10 @@ def new_launch(
         notes={name: str(value)[:_NOTE_CHARS] for name, value in notes.items() if value not in (None, "")},
         max_lifetime_s=request.max_lifetime_s,
     )
+
+
+def holding(holds: str) -> dict[str, str | None]:
+    return {HOLDS: holds, KEEP: "true" if holds == PRECIOUS else None}
 
 
 def size_tags(
@@ -99,6 +104,7 @@ def node_of(cloud: str, machine: Machine) -> Node:
         if off
         else None,
         keep="keep" in tags,
+        holds=PRECIOUS if "keep" in tags else tags.get("holds", UNCHECKED),
         lost=tags.get("lost"),
         cloud=cloud,
         region=machine.region,

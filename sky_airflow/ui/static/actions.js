@@ -16,9 +16,9 @@ export function teardownButton(cluster, actions) {
       title: `Tear down ${cluster.name}?`,
       text: [
         `This removes ${count(cluster.num_nodes, "node")} on ${cluster.infra}, with the files there.`,
-        cluster.kept && " The cluster holds the only copy of an output.",
         cluster.run_state === "running" && " Its DAG run is still going, and may start new machines.",
         " Unless forced, it waits for running jobs and keeps unsaved outputs.",
+        cluster.notice && h("span.kept-notice", cluster.notice),
       ],
       force: "End running jobs and delete unsaved outputs. They cannot be brought back.",
       verb: "Tear down",

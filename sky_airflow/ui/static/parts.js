@@ -37,7 +37,7 @@ export const clusterBadges = (cluster) =>
   h(
     "span.badges",
     badge(cluster.state),
-    flagsOf(cluster).map((flag) => h(`span.badge.${flagTone(flag)}`, { title: flagMeaning(flag) }, flag)),
+    flagsOf(cluster).map((flag) => h(`span.badge.${flagTone(flag)}`, { title: (flag === "kept" && cluster.notice) || flagMeaning(flag) }, flag)),
   );
 
 export const notice = (tone, ...content) => h(`p.notice.${tone}`, ...content);

@@ -1,0 +1,98 @@
+"""Which code a working folder holds, and whose turn it is to use or to change it.
+
+A version is a `source`, a `digest` and a `commit`. A task reserves the folder on the head node until its job
+has been submitted, so that nobody changes the code in between.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from . import workspaces
+from .job import Job
+from .jobs import cancel, in_workspace
+from .node import NodeFolder
+
+_READS_CODE = ("run", "setup", "post_setup")
+
+
+def ask(node: NodeFolder, task: dict[str, Any], source: str | None) -> dict[str, Any]:
+    """Returns the `turn`: `use`, `send`, or `wait` for the `jobs` and `tasks` that are in the way.
+
+    `task` has its `work`, `attempt`, `owner` and `clearing`, and `resend` if another node lacks the code.
+    """
+    record = workspaces.read(node)
+    version, others = record.get("version"), record.get("reserved", {}).items()
+    refreshes = bool(task["clearing"]) and [task["clearing"], source] not in record.get("refreshed", [])
+    must_send = source and (task["resend"] or refreshes or source != (version or {}).get("source"))
+    tasks = {
+        work: its["owner"] for work, its in others if work != task["work"] and (must_send or its["sends"])
+    }
+    jobs = [job.path.name for job in _readers(node) if not _is_of(job, task)] if must_send else []
+    turn = "wait" if jobs or tasks else "send" if must_send else "use"
+    return {
+        "turn": turn,
+        "source": source,
+        "version": version,
+        "refreshes": refreshes,
+        "jobs": jobs,
+        "tasks": tasks,
+    }
+
+
+def reserve(
+    node: NodeFolder, task: dict[str, Any], source: str | None, finished: list[str]
+) -> dict[str, Any]:
+    """As `ask`, and take the turn if it has come. The `finished` works lose their reservations first."""
+    for work in (*finished, task["work"]):
+        release(node, work)
+    with workspaces.changing(node) as record:
+        turn = ask(node, task, source)
+        if turn["turn"] != "wait":
+            record.setdefault("reserved", {})[task["work"]] = {
+                "owner": task["owner"],
+                "sends": turn["turn"] == "send",
+            }
+    return {**turn, "earlier": begin_change(node, task, turn) if turn["turn"] == "send" else None}
+
+
+def current(node: NodeFolder) -> dict[str, Any] | None:
+    return workspaces.read(node).get("version")
+
+
+def begin_change(node: NodeFolder, task: dict[str, Any], turn: dict[str, Any]) -> dict[str, Any] | None:
+    """End the task's earlier attempts, which would see it. Returns what that source last gave."""
+    earlier = [job for job in _readers(node) if _is_of(job, task) and job.attempt != task["attempt"]]
+    cancel(node, [job.path.name for job in earlier], leftovers=True)
+    with workspaces.changing(node) as record:
+        record.update(version=None, refreshing=turn["refreshes"], outranked=[])
+        return record.get("sent", {}).get(turn["source"])
+
+
+def note(node: NodeFolder, task: dict[str, Any], version: dict[str, Any], keep: bool) -> list[str]:
+    """The folder now holds this version. Returns the files in which a job's work outranked it."""
+    with workspaces.changing(node) as record:
+        record["version"] = record.setdefault("sent", {})[version["source"]] = version
+        record.setdefault("first_sent", time.time())
+        if task["clearing"]:
+            record.setdefault("refreshed", []).append([task["clearing"], version["source"]])
+        reservation = record.get("reserved", {}).pop(task["work"], None)
+        if reservation and keep:
+            record["reserved"][task["work"]] = {**reservation, "sends": False}
+        return record.pop("outranked", [])
+
+
+def release(node: NodeFolder, work: str) -> None:
+    with workspaces.changing(node) as record:
+        record.get("reserved", {}).pop(work, None)
+
+
+def _readers(node: NodeFolder) -> list[Job]:
+    """A service never ends by itself, so nothing can wait for it."""
+    scripts = (job for job in in_workspace(node) if job.spec.get("kind") in _READS_CODE)
+    return [job for job in scripts if not job.spec.get("service") and job.is_live()]
+
+
+def _is_of(job: Job, task: dict[str, Any]) -> bool:
+    return job.work.startswith(task["work"] + "-")

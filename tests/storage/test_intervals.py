@@ -1,0 +1,293 @@
+"""Periodic uploads, and what comes back from them."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+import pytest
+
+from sky_airflow import Storage
+from sky_airflow.lifecycle import grants, nodes
+from sky_airflow.lifecycle.sync import bucket_of
+from sky_airflow.spec.errors import InputError, JobFailed, SkyError
+from tests.rig.folders import contents
+from tests.rig.site import Driver
+from tests.rig.waiting import wait_until
+
+RUN = {"dag_id": "d", "run_id": "1", "task_id": "t"}
+NEXT_RUN = {**RUN, "run_id": "2"}
+AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.05; done; }\n'
+
+
+def arm(driver, destination, run=RUN, source="ckpt", interval_s=1, **options):
+    """Returns what a recovery passes to carry the series on."""
+    attempt = driver.attempt(f"save{run['run_id']}", owner=run)
+    record = driver.sync(source, destination, attempt, interval_s=interval_s, **options)["record"]["sync"]
+    return {key: record[key] for key in ("ours_after", "upload_id")}
+
+
+def job(driver, script, run=RUN, work=None, **options):
+    return driver.run(AWAIT + script, driver.attempt(work, owner=run), **options)
+
+
+def on_all(driver, name):
+    for node in driver.cluster.nodes:
+        (driver.workdir(node.rank) / name).touch()
+
+
+def restored(site, destination, series, num_nodes=1, work=None, **options):
+    """What a job finds on each rank of new machines."""
+    with Driver(site, name="fresh", num_nodes=num_nodes) as fresh:
+        arm(fresh, destination, **series, **options)
+        job(fresh, "mkdir -p ckpt; cp -r ckpt found; touch ckpt/begun", options.get("run", RUN), work)
+        return [contents(fresh.workdir(rank) / "found") for rank in range(num_nodes)]
+
+
+def vanish(driver):
+    """With no time for a last upload."""
+    for home in driver.home().parent.iterdir():
+        for grant in home.glob(".sky_airflow/clusters/*/grants/*/grant.json"):
+            grant.unlink()
+    asyncio.run(nodes.terminate(driver.site, driver.cluster.nodes))
+
+
+def test_uploads_go_on_with_nobody_watching_and_the_last_is_exact_even_after_a_failure(one, store):
+    bucket = store.new_bucket()
+    arm(one, f"{store.kind}://{bucket}")
+    attempt = one.attempt(owner=RUN)
+    script = AWAIT + "mkdir ckpt; echo -n 1 > ckpt/w; await go; echo -n 2 > ckpt/w; exit 7"
+    one.run(script, attempt, detach=True)
+    wait_until(lambda: store.objects(bucket) == {"w": b"1"})
+    on_all(one, "go")
+    wait_until(lambda: store.objects(bucket) == {"w": b"2"})
+    with pytest.raises(JobFailed, match="exit code 7"):
+        one.run(script, one.attempt(attempt.work, id=attempt.id, owner=RUN, try_number=2))
+    assert sorted(key.split("/")[2] for key in store.bookkeeping(bucket)) == ["index", "snapshots"]
+    assert one.sync(f"{store.kind}://{bucket}", "back", one.attempt(owner=RUN))["files"] == 1
+    assert one.tear_down()["removed"] == 1
+
+
+def test_another_runs_job_leaves_this_runs_destination_alone(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}", interval_s=600)
+    job(one, "mkdir ckpt; echo -n mine > ckpt/w")
+    job(one, "echo -n theirs > ckpt/w", NEXT_RUN)
+    assert s3.objects(bucket) == {"w": b"mine"}
+
+
+def test_new_machines_get_this_runs_state_with_the_files_that_equal_last_weeks(site, one, store, printed):
+    bucket = store.new_bucket()
+    for name, data in {"config": b"{}", "w": b"last week", "older": b"0"}.items():
+        store.put(bucket, f"p/{name}", data)
+    destination = f"{store.kind}://{bucket}/p"
+    series = arm(one, destination)
+    job(one, "test ! -e ckpt && mkdir ckpt && echo -n {} > ckpt/config && echo -n 500 > ckpt/w")
+    assert restored(site, destination, series, 2) == [{"config": b"{}", "w": b"500"}] * 2
+    assert any(f"Restored ckpt from {destination} as it was at" in line for line in printed)
+
+
+def test_resume_brings_the_last_runs_state_and_other_tools_files_but_nothing_deleted(site, one, s3):
+    bucket = s3.new_bucket()
+    s3.put(bucket, "older", b"0")
+    arm(one, f"s3://{bucket}")
+    job(one, "mkdir -p ckpt/tmp-1; echo -n 1 > ckpt/tmp-1/w")
+    job(one, "mv ckpt/tmp-1 ckpt/step-1")
+    assert s3.objects(bucket).keys() == {"older", "tmp-1/w", "step-1/w"}
+    assert restored(site, f"s3://{bucket}", {}, run=NEXT_RUN, resume=True) == [
+        {"older": b"0", "step-1/w": b"1"}
+    ]
+    assert restored(site, f"s3://{bucket}", {}, run={**RUN, "run_id": "3"}) == [{}]
+
+
+def test_what_release_0_1_uploaded_comes_back_by_its_date(site, s3):
+    bucket = s3.new_bucket()
+    s3.put(bucket, "older", b"0")
+    time.sleep(0.1)
+    series = {"ours_after": time.time()}
+    time.sleep(1)
+    s3.put(bucket, "ours", b"1")
+    assert restored(site, f"s3://{bucket}", series, 2) == [{"ours": b"1"}] * 2
+
+
+@pytest.mark.parametrize("ending", ["vanishes", "is cancelled"])
+def test_half_a_save_never_replaces_a_whole_one(site, one, s3, ending):
+    bucket, whole = s3.new_bucket(), {"model": b"\x001", "optim": b"\x001", "step-1/a": b"1"}
+    series = arm(one, f"s3://{bucket}")
+    script = r"""mkdir -p ckpt/step-1; cd ckpt; echo -n 1 > step-1/a; printf '\0%s' 1 | tee model > optim
+        await ../go; exec 3> optim; printf '\0%s' 2 > model; rm -r step-1; printf '\0' >&3
+        touch ../half; sleep 600"""
+    job_id = job(one, script, detach=True)["job_id"]
+    wait_until(lambda: s3.objects(bucket) == whole)
+    on_all(one, "go")
+    wait_until((one.workdir() / "half").exists)
+    time.sleep(3)
+    if ending == "vanishes":
+        vanish(one)
+    else:
+        one.ask("jobs.cancel", job_ids=[job_id], leftovers=True)
+    assert s3.objects(bucket) == whole
+    assert restored(site, f"s3://{bucket}", series) == [whole]
+
+
+def test_what_a_job_saves_when_it_is_told_to_stop_is_uploaded(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}", interval_s=600)
+    saver = "trap 'sleep 0.3; echo -n last > ckpt/w; exit' TERM; touch ready; sleep 600 & wait"
+    job_id = job(one, f'mkdir ckpt; bash -c "{saver}"; true', detach=True)["job_id"]
+    wait_until((one.workdir() / "ready").exists)
+    one.ask("jobs.cancel", job_ids=[job_id], leftovers=True)
+    assert s3.objects(bucket) == {"w": b"last"}
+
+
+def test_logs_and_files_that_never_settle_hold_no_checkpoint_back(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}")
+    script = r"""mkdir ckpt; cd ckpt; printf '\0w' > w
+        exec 3> notes 4> events.out.tfevents.1; printf '\0' >&4
+        for n in $(seq 6000); do echo $n >&3; echo -n $n > draft; mv draft progress; sleep 0.2; done"""
+    job(one, script, detach=True)
+    wait_until(lambda: s3.objects(bucket).keys() >= {"w", "notes", "events.out.tfevents.1", "progress"}, 30)
+    assert s3.objects(bucket)["notes"].startswith(b"1\n2\n")
+
+
+def test_ranks_come_back_at_one_step_and_each_gets_every_shard(site, pair, s3):
+    bucket = s3.new_bucket()
+    series = arm(pair, f"s3://{bucket}")
+    script = r"""r=$SKYPILOT_NODE_RANK; mkdir ckpt; printf '\0%s' 1 > ckpt/shard$r; echo -n $r > ckpt/rng
+        await go
+        exec 3> ckpt/shard$r; printf '\0%s' 2 >&3; [ $r = 1 ] || exec 3>&-; sleep 600"""
+    job(pair, script, detach=True)
+    shards = {"shard0": b"\x001", "shard1": b"\x001"}
+    wait_until(lambda: s3.objects(bucket) == {**shards, "rng": b"0", "rank-1/rng": b"1"})
+    (pair.workdir(1) / "go").touch()
+    wait_until(lambda: (pair.workdir(1) / "ckpt/shard1").read_bytes() == b"\x002")
+    (pair.workdir(0) / "go").touch()
+    wait_until(lambda: any(key.endswith("/shard0") for key in s3.bookkeeping(bucket)))
+    time.sleep(1.5)
+    vanish(pair)
+    with Driver(site, name="fresh", num_nodes=2) as fresh:
+        arm(fresh, f"s3://{bucket}", **series)
+        job(fresh, r"cp -r ckpt found; printf '\0%s' 3 > ckpt/shard$SKYPILOT_NODE_RANK")
+        assert [contents(fresh.workdir(n) / "found") for n in (0, 1)] == [
+            {**shards, "rng": b"%d" % n} for n in (0, 1)
+        ]
+        # Each rank's old copy of the other's shard must not pass for the new one.
+        latest = {"shard0": b"\x003", "shard1": b"\x003", "rng": b"0", "rank-1/rng": b"1"}
+        fresh.sync("ckpt", site.settings.local_root / "saved", fresh.attempt(owner=RUN))
+        assert s3.objects(bucket) == contents(site.settings.local_root / "saved") == latest
+        assert fresh.tear_down()["removed"] == 2
+
+
+def test_a_file_keeps_its_contents_when_its_place_in_the_tree_changes(pair, store):
+    bucket = store.new_bucket()
+    arm(pair, f"{store.kind}://{bucket}", interval_s=600, delete=True)
+    job(pair, "mkdir ckpt; echo -n same > ckpt/w")
+    assert store.objects(bucket) == {"w": b"same"}
+    job(pair, "[ $SKYPILOT_NODE_RANK = 1 ] || echo -n mine > ckpt/w")
+    assert store.objects(bucket) == {"w": b"mine", "rank-1/w": b"same"}
+    job(pair, "[ $SKYPILOT_NODE_RANK = 1 ] || rm ckpt/w")
+    assert store.objects(bucket) == {"w": b"same"}
+
+
+@pytest.mark.parametrize(
+    ("all_nodes", "tree", "back"),
+    [(True, {"rank-0/w": b"0", "rank-1/w": b"1"}, b"01"), (False, {"w": b"0"}, b"00")],
+)
+def test_ranks_apart_or_the_head_alone(site, pair, s3, all_nodes, tree, back):
+    bucket = s3.new_bucket()
+    series = arm(pair, f"s3://{bucket}", all_nodes=all_nodes)
+    job(pair, "mkdir ckpt; echo -n $SKYPILOT_NODE_RANK > ckpt/w")
+    assert (s3.objects(bucket), pair.tear_down()["removed"]) == (tree, 2)
+    assert (
+        b"".join(own["w"] for own in restored(site, f"s3://{bucket}", series, 2, all_nodes=all_nodes)) == back
+    )
+
+
+@pytest.mark.parametrize(("key", "name"), [("dir/", "dir/last.pt"), ("best.pt", "best.pt")])
+def test_a_source_that_is_one_file(site, pair, s3, key, name):
+    bucket = s3.new_bucket()
+    series = arm(pair, f"s3://{bucket}/{key}", source="last.pt", interval_s=600)
+    job(pair, "[ $SKYPILOT_NODE_RANK = 1 ] || echo -n 1 > last.pt")
+    assert (s3.objects(bucket), pair.tear_down()["removed"]) == ({name: b"1"}, 2)
+    with Driver(site, num_nodes=2) as fresh:
+        arm(fresh, f"s3://{bucket}/{key}", source="last.pt", **series)
+        job(fresh, "[ $(cat last.pt) = 1 ]")
+        assert fresh.tear_down()["removed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "resume", "found"), [(0, False, {}), (0, True, {"w": b"1"}), (1, False, {"w": b"1"})]
+)
+def test_a_cleared_job_starts_afresh_only_if_it_had_succeeded(
+    site, one, s3, printed, exit_code, resume, found
+):
+    bucket = s3.new_bucket()
+    series = arm(one, f"s3://{bucket}", resume=resume)
+    with pytest.raises(JobFailed) if exit_code else contextlib.nullcontext():
+        job(one, f"mkdir ckpt; echo -n 1 > ckpt/w; exit {exit_code}", work="train")
+    assert restored(site, f"s3://{bucket}", series, work="train", resume=resume) == [found]
+    assert any("starts afresh" in line for line in printed) == (not found)
+
+
+def test_a_checkpoint_that_something_else_overwrote_is_refused(site, one, s3):
+    bucket = s3.new_bucket()
+    series = arm(one, f"s3://{bucket}")
+    job(one, "mkdir ckpt; echo -n 1 > ckpt/w")
+    s3.put(bucket, "w", b"2")
+    with Driver(site, name="fresh") as fresh:
+        arm(fresh, f"s3://{bucket}", **series)
+        with pytest.raises(InputError, match=r"no longer holds a whole checkpoint.*To start afresh, clear t"):
+            job(fresh, "true")
+        arm(fresh, f"s3://{bucket}")
+        job(fresh, "test ! -e ckpt/w && mkdir -p ckpt && echo -n 3 > ckpt/w")
+    assert s3.objects(bucket) == {"w": b"3"}
+
+
+def test_a_failed_last_upload_keeps_the_disk_and_is_retried_without_the_job(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}", interval_s=600)
+    s3.delete_bucket(bucket)
+    first, script = one.attempt(owner=RUN), "mkdir ckpt; echo -n x >> ckpt/w"
+    with pytest.raises(SkyError, match="The job succeeded, but its outputs are not in the bucket"):
+        one.run(script, first)
+    assert one.tear_down()["kept"] == 1
+    assert not list(one.home().glob(".sky_airflow/clusters/*/grants/*"))
+    assert asyncio.run(bucket_of(one.attempt(), None, Storage(name=bucket, store="s3"), Path(), {}))
+    assert s3.objects(bucket) == {}
+    one.run(script, one.attempt(first.work, id=first.id, owner=RUN, try_number=2))
+    assert s3.objects(bucket) == {"w": b"x"}
+    assert one.tear_down()["removed"] == 1
+
+
+@pytest.mark.parametrize("script", ["mkdir checkpoints; touch checkpoints/w", "mkdir ckpt"])
+def test_a_folder_that_never_gets_a_file_fails_the_last_job_and_keeps_the_disk(pair, s3, script):
+    arm(pair, f"s3://{s3.new_bucket()}")
+    job(pair, script, later_jobs=["train"])
+    with pytest.raises(InputError, match="no file has appeared at ckpt"):
+        job(pair, "true")
+    assert "has saved nothing from ckpt" in pair.tear_down()["failure"]
+
+
+def test_an_optional_folder_may_stay_away(one, s3):
+    arm(one, f"s3://{s3.new_bucket()}", missing_ok=True)
+    job(one, "true")
+    assert one.tear_down()["removed"] == 1
+
+
+def test_credentials_are_renewed_while_a_job_is_watched(one, s3, monkeypatch):
+    from sky_airflow.storage import access
+
+    issued, real = [], access.grant_for_worker
+
+    def short_lived(*arguments):
+        issued.append(time.time())
+        return {**real(*arguments), "expires": time.time() + 2}
+
+    monkeypatch.setattr(access, "grant_for_worker", short_lived)
+    monkeypatch.setattr(grants, "SHORTEST_PAUSE_S", 0.2)
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}", interval_s=600)
+    job(one, "sleep 4; mkdir ckpt; echo -n 1 > ckpt/w")
+    assert len(issued) >= 4
+    assert s3.objects(bucket) == {"w": b"1"}
