@@ -11,14 +11,17 @@ def needless(run, ti, scripts, outputs):
 
 def _had_to_pass(run, ti, scripts, outputs):
     own = [script for script in scripts if script.run is run]
-    if ti.task_id in run.plan.jobs:
-        last = [script for script in own if script.task == ti.task_id][-1:]
-        return "exit code 1" not in str(ti.error) or not last or last[0].failing is None
+    # Once the run has been over, another may have been given its folder.
+    if own and run.clear_number and any(script.run is not run for script in scripts[scripts.index(own[0]) :]):
+        return ti.task_id in ("provision", "setup", "train") and not _failed_as_told(ti, own)
     if save := run.plan.saves.get(ti.task_id):
-        since = scripts[scripts.index(own[0]) :] if own else scripts
-        # Once the run has been over, another may have been given its folder.
-        has_folder = own and (not run.clear_number or all(script.run is run for script in since))
+        ranks = {copy.rank for copy in outputs.files_for(run, ti.task_id)}
+        has_work = own and (save.missing_ok or len(ranks) >= (own[0].num_nodes if save.all_nodes else 1))
         is_known = save.form != "template" or run.instances["train"].state == "success"
-        has_work = save.missing_ok or outputs.files_for(run, ti.task_id)
-        return has_folder and is_known and has_work and not save.blocked
-    return ti.task_id in ("provision", "setup")
+        return has_work and is_known and not save.blocked
+    return ti.task_id in ("provision", "setup", *run.plan.jobs) and not _failed_as_told(ti, own)
+
+
+def _failed_as_told(ti, scripts):
+    its = [script for script in scripts if script.task == ti.task_id]
+    return its and its[-1].failing is not None and "exit code 1" in str(ti.error)

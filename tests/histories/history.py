@@ -55,15 +55,14 @@ def _unfold(world, dice):
 
 
 def _steps(world):
-    """What happens by itself. A teardown that waits for a job is left alone until the job is over."""
-    live = world.live_scripts()
+    """What happens by itself."""
     steps = [
         lambda run=run, ti=ti: world.advance(run, ti)
         for run in world.runs
         for ti in run.ready()
-        if not (live and ti.task_id == "teardown" and ti.state == "deferred")
+        if not world.is_held_up(ti)
     ]
-    orphans = [script for script in live if not script.is_awaited()]
+    orphans = [script for script in world.live_scripts() if not script.is_awaited()]
     return steps + [lambda script=script: world.let_go(script) for script in orphans]
 
 

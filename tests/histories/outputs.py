@@ -6,6 +6,7 @@ Where the promise leaves a choice, a file is neither owed nor held against the c
 from dataclasses import dataclass, field
 
 from tests.histories.disks import Disk, contents_under
+from tests.histories.plans import Save
 from tests.histories.scripts import Script
 
 LOST = "the only copy of a declared output was destroyed"
@@ -30,7 +31,7 @@ class Copy:
     users: set = field(default_factory=set)
     #: No script has deleted or overwritten it.
     present: bool = True
-    #: Its own run destroyed it or gave it up, or it has been at a destination.
+    #: It has been at a destination, or it went when nothing stood against that.
     released: bool = False
     #: The path from which it was last saved.
     saved_from: str | None = None
@@ -44,6 +45,8 @@ class Claim:
 
     script: Script
     task: str
+    #: As it was written when the script ran.
+    save: Save
     #: Since the script, the save has passed and taken some file.
     proven: bool = False
     #: The script was recovered, or something acted while a branch waived the save.
@@ -55,10 +58,6 @@ class Claim:
     @property
     def run(self):
         return self.script.run
-
-    @property
-    def save(self):
-        return self.run.plan.saves[self.task]
 
     def is_in_doubt(self):
         """The job's model may lie under any name."""
@@ -75,7 +74,8 @@ class Outputs:
 
     def began(self, script, notes):
         plan = script.run.plan
-        self.claims += [Claim(script, task) for task in plan.saves if not plan.precedes(task, script.task)]
+        declared = [task for task in plan.saves if not plan.precedes(task, script.task)]
+        self.claims += [Claim(script, task, plan.saves[task]) for task in declared]
         for rank, each in notes.items():
             disk = script.disks[rank]
             known = {copy.content: copy for copy in self.copies if copy.disk is disk and copy.present}
@@ -142,6 +142,8 @@ class Outputs:
             copy.released |= copy.content in delivered
         claims = [claim for claim in self.claims if not claim.given_up]
         owed = [copy for copy in self.copies if any(self._owes(claim, copy) for claim in claims)]
+        for copy in self.copies:  # What went while it was free to go is owed to no later claim.
+            copy.released |= copy not in owed and not (copy.present and copy.disk.exists)
         on_disks = set().union(*(contents_under(disk.home) for disk in disks)) if owed else set()
         for copy in owed:
             if copy.content not in on_disks:

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from dataclasses import replace
 
 from tests.histories import dags, deployment, failures
@@ -17,8 +16,6 @@ from tests.histories.task_instance import FINISHED
 from tests.rig.processes import kill
 from tests.rig.waiting import wait_until
 
-#: How long a teardown is watched while it may be waiting for a job that holds.
-_TEARDOWN_PATIENCE_S = 0.3
 _NOT_ON_THE_CLUSTER = ("check", "provision_ready", "teardown_result")
 
 
@@ -45,6 +42,11 @@ class World:
 
     def live_scripts(self):
         return [script for script in self.scripts if script.is_alive()]
+
+    def is_held_up(self, ti):
+        """Whether it has deferred until another task's job ends, which that will not do by itself."""
+        wait = "JobWait" if ti.task_id == "teardown" else "FolderWait"
+        return ti.state == "deferred" and ti.deferral.trigger.kind.endswith(wait) and self.live_scripts()
 
     def unfinished_runs(self):
         return [run for run in self.runs if run.state == "running"]
@@ -148,8 +150,7 @@ class World:
     def _advance_other(self, run, ti):
         if ti.task_id == "check":
             run.passes = self.dice.random() < 0.35
-        limit = time.monotonic() + _TEARDOWN_PATIENCE_S
-        run.advance(ti, lambda: ti.task_id == "teardown" and time.monotonic() > limit and self.live_scripts())
+        run.advance(ti, lambda: self.is_held_up(ti))
         self.disks.survey()
         if ti.task_id in run.plan.senders:
             self.code.sending(run, self.disks.existing, arrived=ti.state == "success")
@@ -165,9 +166,9 @@ class World:
             if not old.interrupted:
                 old.let_go()
         has_company = any(other.run is run and other.task != ti.task_id for other in self.live_scripts())
-        is_first_try, script = ti.state is None, self._draw_script(run, ti)
+        state_before, script = ti.state, self._draw_script(run, ti)
         script.write(dags.script_path(self.folder, run.run_id, ti.task_id))
-        run.advance(ti, lambda: script.holds and script.is_ready())
+        run.advance(ti, lambda: (script.holds and script.is_ready()) or self.is_held_up(ti))
         self.disks.survey()
         notes = script.notes()
         script.try_number, script.watched = ti.try_number, ti.state != "deferred"
@@ -176,7 +177,9 @@ class World:
             self.code.sending(run, self.disks.existing, arrived=bool(notes))
         for old in awaited:
             old.watched = True
-            if old.interrupted:
+        # This task has started again on other machines, and any other that still waits is about to.
+        for old in self.scripts:
+            if old.interrupted and old.run is run and (old.task == ti.task_id or old.is_awaited()):
                 self.outputs.recovered(old)
         if notes:
             self.scripts.append(script)
@@ -184,8 +187,8 @@ class World:
                 script.disks[rank] = self.disks.holding(each.folder)
                 script.follow(rank, each.pids)
             self.outputs.began(script, notes)
-            self.story.note(self.code.began(script, notes, is_first_try, has_company))
-            if not is_first_try:
+            self.story.note(self.code.began(script, notes, state_before is None, has_company))
+            if awaited or state_before == "up_for_retry":
                 self.story.tally["job: recovered" if awaited else "job: retried"] += 1
 
     def _draw_script(self, run, ti):
