@@ -3,11 +3,11 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 INSTALLED := .venv/installed
-SLOW := demo scale deploy/test_running.py faults frameworks ui/browser
+SLOW := demo scale deploy/test_running.py faults frameworks ui/browser upgrade
 QUICK := $(SLOW:%=--ignore=tests/%) -n 3 --dist loadgroup
 OFFLINE_CONDA := $(CURDIR)/.tools/envs/offline-conda
 
-.PHONY: setup demo test test-demo test-deploy test-ui test-scale test-oldest frameworks faults bench
+.PHONY: setup demo test test-demo test-deploy test-ui test-scale test-oldest test-upgrade frameworks faults histories bench
 .PHONY: test-tools demo-wheels lint constraints
 
 setup: $(INSTALLED)
@@ -55,6 +55,14 @@ $(OFFLINE_CONDA)/bin/conda: | setup
 # Slow: Airflow on Postgres, Redis and Celery, broken on purpose. ARGS="--only worker,reboot:job" runs less.
 faults: setup test-tools
 	$(BIN)/python -m tests.faults $(ARGS)
+
+# Slow: random histories of runs, against an oracle for outputs and code. ARGS="--replay 7" shows one.
+histories: setup
+	$(BIN)/python -m tests.histories $(or $(ARGS),--count 2000)
+
+# Work that each released commit left in flight must finish under this one. Needs the git history.
+test-upgrade: setup test-tools
+	$(BIN)/pytest tests/upgrade $(ARGS)
 
 # Slow, and wants idle cores. ARGS="--rows warm_job,fan_out --repeat 1" runs less.
 bench: setup

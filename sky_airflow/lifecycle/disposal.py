@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 async def expect_outputs(attempt: Attempt, cluster: Cluster, alone: bool = False) -> None:
     """Mark the machines before a job can write anything. `alone` says that no other job will run there."""
     marks, own = {node.holds for node in cluster.nodes}, _only_job_mark(attempt)
-    is_only_job = alone and not cluster.is_shared and marks <= {NO_OUTPUTS, *[own] * (not attempt.clearing)}
+    is_only_job = alone and not cluster.is_shared and marks <= {NO_OUTPUTS, own}
     holds = own if is_only_job else UNCHECKED
     if stale := [node for node in cluster.nodes if node.holds != holds]:
         await nodes.by_cloud(attempt.site, stale, lambda cloud, its: cloud.mark(its, holds))
@@ -72,9 +72,11 @@ async def keep(site: Site, members: Sequence[Node], verdict: Verdict) -> str:
     return notice
 
 
-async def stop(site: Site, members: Sequence[Node], holds: str, notice: str) -> None:
+async def stop(site: Site, members: Sequence[Node], holds: str, notice: str | None) -> None:
+    """With no `notice`, any earlier one stands."""
     await nodes.by_cloud(site, members, lambda cloud, own: cloud.stop(own, holds))
-    await in_thread(site.store, notice_key(members[0].cluster_id), notice)
+    if notice:
+        await in_thread(site.store, notice_key(members[0].cluster_id), notice)
 
 
 async def remove(site: Site, members: Sequence[Node]) -> None:
@@ -154,8 +156,8 @@ def _is_in_doubt(attempt: Attempt, node: Node) -> bool:
 
 
 def _only_job_mark(attempt: Attempt) -> str:
-    """Spares that job's recovery the starting of a disk which can hold nothing but its own half-done work."""
-    return f"job-{fingerprint(attempt.root.work)[:12]}"
+    """Spares this attempt's recovery the starting of a disk that can hold only its own half-done work."""
+    return f"job-{fingerprint(attempt.root.work, attempt.id)[:12]}"
 
 
 def _ranks(members: Sequence[Node]) -> str:

@@ -1,5 +1,6 @@
 """The way out for a kept cluster: copying whatever keeps it to a place that a person names."""
 
+import itertools
 import logging
 import posixpath
 import re
@@ -24,73 +25,69 @@ Place = dict[str, Any]
 
 async def fetch(site: Site, members: Sequence[Node], destination: Address, paths: Sequence[str] = ()) -> str:
     """Returns what to tell the person. A cluster that was off is off again afterwards."""
-    attempt, used = Attempt(site, f"fetch-{uuid.uuid4().hex[:8]}"), [node for node in members if node.ready]
-    was_off = all(node.state == "stopped" for node in members)
-    holds = PRECIOUS if any(node.keep for node in members) else UNCHECKED
+    attempt, used = Attempt(site, "fetch"), [node for node in members if node.ready]
+    if not used:
+        raise InputError("The cluster has never been ready for a job, so it holds nothing.")
+    was_off, was_precious = (
+        all(node.state == "stopped" for node in members),
+        any(node.keep for node in members),
+    )
     awake = await disposal.wake(attempt, used) if nodes.can_power_off(site, members) else used
-    notice = f"A fetch from it did not finish.\n{notices.way_out(site, members)}"
+    holds, notice = PRECIOUS if was_precious else UNCHECKED, None
     try:
-        had_to_search = await _copy_all(attempt, awake, destination, paths)
-        if verdict := await proof.judge(attempt, awake):
-            holds, notice = (
-                PRECIOUS if verdict.is_precious else EXPIRING,
-                notices.kept(site, members, verdict),
-            )
-            raise SkyError(f"{notice}\n{_why_still_kept(site, members, verdict.held)}")
-        # Only a person can tell whether a search has found the model.
-        holds = PRECIOUS if had_to_search else EXPIRING
-        check = " Check that the model is among the files; --path fetches any other." * had_to_search
-        notice = (
-            f"What it held is in {destination}.{check} To remove it: {notices.command(site, members, 'down')}"
-        )
+        claims = [claim for claim in (await proof.judge(attempt, awake)).held if not claim.is_live]
+        copied = await _copy_all(attempt, awake, claims, destination, paths)
+        if verdict := await (disposal.close if was_off else proof.judge)(attempt, awake):
+            notice = notices.kept(site, members, verdict)
+            raise SkyError(f"{notice}\n{_why_still_kept(site, members, verdict.held)}".strip())
+        if any("since" in place for place in copied):  # Only a person can tell if a search found the model.
+            holds = PRECIOUS
+            news = f"What its jobs wrote is in {destination}. If the model is not there, try --path."
+        elif copied:
+            holds, news = EXPIRING if claims else holds, f"What it held is in {destination}."
+        else:
+            news = "It holds no unsaved output. To copy something else, name it with --path."
+        notice = f"{news} To remove the cluster: {notices.command(site, members, 'down')}"
         return notice
     finally:
         if was_off:
             await disposal.stop(site, members, holds, notice)
 
 
-async def _copy_all(attempt: Attempt, awake: list[Node], destination: Address, paths: Sequence[str]) -> bool:
-    """Returns whether any output had to be searched for."""
-    claims = [claim for claim in (await proof.judge(attempt, awake)).held if not claim.is_live]
+async def _copy_all(
+    attempt: Attempt, awake: list[Node], claims: list[Claim], destination: Address, paths: Sequence[str]
+) -> list[Place]:
+    """Returns the places that had files."""
     cluster = Cluster(request=Request(id=awake[0].cluster_id, hardware=()), nodes=tuple(awake))
-    workspaces = sorted({claim["workspace"] for claim in claims} or {""})
-    found, searched = list[Claim](), False
+    workspaces, named = (
+        sorted({claim["workspace"] for claim in claims} or {""}),
+        [{"path": path} for path in paths],
+    )
+    copied, found = list[Place](), set()
     for workspace in workspaces:
-        there, own = (
-            cluster.in_workspace(workspace),
-            [claim for claim in claims if claim["workspace"] == workspace],
-        )
+        there = cluster.in_workspace(workspace)
         folder = destination.joined(f"folder-{workspace or 1}") if len(workspaces) > 1 else destination
-        wanted = [
-            [*await _places(attempt, there, claim), *({"path": path, "patterns": None} for path in paths)]
-            for claim in own
-        ]
-        wanted = wanted or [[{"path": path, "patterns": None} for path in paths]]
-        # Of places that differ only in their time, the earliest covers the rest.
-        places = {
-            _key(place): place
-            for place in sorted((p for each in wanted for p in each), key=lambda p: -p.get("since", 0))
+        wanted = {
+            claim.key: await _places(attempt, there, claim)
+            for claim in claims
+            if claim["workspace"] == workspace
         }
-        counts = {
-            key: await _copy(attempt.within(key, work=f"{attempt.work}-{key}"), there, place, folder)
-            for key, place in places.items()
-        }
-        found += [
-            claim
-            for claim, its in zip(own, wanted, strict=False)
-            if any(counts[_key(place)] for place in its)
-        ]
-        searched |= any("since" in place for place in places.values())
-        attempt.forget(*places)
+        for place in _distinct([*named, *itertools.chain(*wanted.values())]):
+            if await _copy(there, attempt.site, place, folder, must_exist=place in named):
+                copied.append(place)
+                found |= {
+                    key for key, own in wanted.items() if place in named or _key(place) in map(_key, own)
+                }
     # The files themselves still have to match, in case one changed meanwhile.
     held = (await proof.judge(attempt, awake)).held
-    fetched = {(claim["job"], claim["sync"]) for claim in found}
-    await proof.release(
-        attempt, awake, [c for c in held if (c["job"], c["sync"]) in fetched and not c.unsaved]
-    )
-    if not (claims or paths):
-        raise InputError("The cluster holds no unsaved output. To copy something else, name it with --path.")
-    return searched
+    await proof.release(attempt, awake, [claim for claim in held if claim.key in found and not claim.unsaved])
+    return copied
+
+
+def _distinct(places: list[Place]) -> list[Place]:
+    """Of places that differ only in their time, the earliest covers the rest."""
+    latest_first = sorted(places, key=lambda place: -place.get("since", 0))
+    return list({_key(place): place for place in latest_first}.values())
 
 
 async def _places(attempt: Attempt, cluster: Cluster, claim: Claim) -> list[Place]:
@@ -104,13 +101,17 @@ async def _places(attempt: Attempt, cluster: Cluster, claim: Claim) -> list[Plac
     return places
 
 
-async def _copy(attempt: Attempt, cluster: Cluster, place: Place, folder: Address) -> int:
-    patterns: Any = {name: tuple(each) for name, each in (place["patterns"] or {}).items()}
-    destination = folder.joined(_name_at_destination(place["path"]))
-    wish = Sync(source=Address("nodes", place["path"]), destination=destination, missing_ok=True, **patterns)
-    moved = await saves.save(attempt, cluster, wish, place.get("since"))
-    if moved["files"] or "since" not in place:
-        log.info("%s -> %s: %s.", place["path"], destination, describe([moved]))
+async def _copy(cluster: Cluster, site: Site, place: Place, folder: Address, must_exist: bool) -> int:
+    patterns: Any = {name: tuple(each) for name, each in (place.get("patterns") or {}).items()}
+    source, destination = Address("nodes", place["path"]), folder.joined(_name_at_destination(place["path"]))
+    wish = Sync(source=source, destination=destination, missing_ok=True, **patterns)
+    moved = await saves.save(
+        Attempt(site, f"fetch-{uuid.uuid4().hex[:8]}"), cluster, wish, place.get("since")
+    )
+    if moved["files"]:
+        log.info("%s -> %s: %s.", source, destination, describe([moved]))
+    elif must_exist:
+        log.warning("There is no file at %s.", source)
     return moved["files"]
 
 
@@ -121,7 +122,7 @@ def _name_at_destination(path: str) -> str:
 
 
 def _key(place: Place) -> str:
-    return fingerprint(place["path"], place["patterns"])[:8]
+    return fingerprint(place["path"], place.get("patterns"))
 
 
 def _why_still_kept(site: Site, members: Sequence[Node], held: Sequence[Claim]) -> str:
@@ -129,6 +130,8 @@ def _why_still_kept(site: Site, members: Sequence[Node], held: Sequence[Claim]) 
         return "A job is still running. Fetch again once it has ended."
     if any(claim.unsaved for claim in held):
         return "Some files changed during the copy, or could not be read."
+    if not held:
+        return ""
     return (
         "The job left no file in the usual places. Name any other with --path, after a look with: "
         f"{notices.command(site, members, 'ssh')}\n"

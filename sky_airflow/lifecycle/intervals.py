@@ -83,15 +83,19 @@ async def arm(attempt: Attempt, cluster: Cluster, wish: Sync) -> Sync:
 async def restore(attempt: Attempt, cluster: Cluster) -> None:
     """The last step before a job, so that no inbound sync lands on top of the checkpoint."""
 
-    async def is_needed() -> bool:
+    async def look() -> list[str]:
+        """If one node needs it, all go back, so that they agree."""
         asked = {"owner": attempt.owner, "nodes_mark": cluster.nodes_mark}
-        if needed := any(await nodes.ask_all(attempt.site, cluster.nodes, "interval.unrestored", **asked)):
+        found = await nodes.ask_all(attempt.site, cluster.nodes, "interval.unrestored", **asked)
+        if any(found):
             await grants.renew(attempt.site, await nodes.links(attempt.site, cluster.nodes), attempt.run)
-        return needed
+        return sorted({upload for own in found for upload in own})
 
-    if await attempt.once("unrestored", is_needed):
-        request = {"nodes": cluster.nodes_mark, "work": f"{attempt.work}-run", "attempt": attempt.id}
-        await _on_every_node(attempt, cluster, "restore", "restoring", request)
+    if uploads := await attempt.once("unrestored", look):
+        job = {"work": f"{attempt.work}-run", "attempt": attempt.id}
+        await _on_every_node(
+            attempt, cluster, "restore", "restoring", {**job, "uploads": uploads, "nodes": cluster.nodes_mark}
+        )
 
 
 async def conclude(

@@ -209,7 +209,7 @@ def _spec(attempt: Attempt, cluster: Cluster, job: Job, job_id: str, rank: int) 
         "once": receipt if job.skip_if_same is not None and script is not None else None,
         "module": job.module,
         "request": job.requests[rank] if job.module else None,
-        "outputs": [output.plain() for output in job.outputs if rank == 0 or output.all_nodes],
+        "outputs": [output.plain() for output in job.outputs],
         "reserved_by": attempt.root.work if rank == 0 and job.scripts else None,
     }
 

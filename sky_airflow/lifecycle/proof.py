@@ -29,6 +29,10 @@ class Claim:
         return self.rows[0][1][key]
 
     @property
+    def key(self) -> tuple[str, str]:
+        return self["job"], self["sync"]
+
+    @property
     def is_live(self) -> bool:
         return any(row["state"] not in FINAL_STATES for _, row in self.rows)
 
@@ -109,5 +113,4 @@ async def judge(attempt: Attempt, members: Sequence[Node]) -> Verdict:
 
 async def release(attempt: Attempt, members: Sequence[Node], claims: Sequence[Claim]) -> None:
     if claims:
-        pairs = [[claim["job"], claim["sync"]] for claim in claims]
-        await nodes.ask_all(attempt.site, members, "outputs.release", outputs=pairs)
+        await nodes.ask_all(attempt.site, members, "outputs.release", outputs=[claim.key for claim in claims])

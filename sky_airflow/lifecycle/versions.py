@@ -6,6 +6,7 @@ A run keeps the version that it first sent. Only clearing a task, or losing a ma
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar
@@ -34,17 +35,15 @@ class FolderWait(Wait):
     head: Node
     task: dict[str, Any]
     source: str | None
+    deadline: float | None = None
 
     async def run(self, site: Site) -> None:
-        (link,), pause_s, check_at = (
-            await nodes.links(site, [self.head]),
-            0.05,
-            time.monotonic() + RESERVATION_CHECK_S,
-        )
-        while True:
+        (link,) = await nodes.links(site, [self.head])
+        pause_s, check_at = 0.05, time.time() + RESERVATION_CHECK_S
+        while time.time() < (self.deadline or math.inf):
             await asyncio.sleep(pause_s := min(1.5 * pause_s, _LONGEST_PAUSE_S))
             answer = await link.ask("versions.ask", task=self.task, source=self.source)
-            if answer["turn"] != "wait" or (not answer["jobs"] and time.monotonic() > check_at):
+            if answer["turn"] != "wait" or (not answer["jobs"] and time.time() > check_at):
                 return
 
 
@@ -116,8 +115,12 @@ async def _await_turn(
     task = {**task, "resend": attempt.done.get("resend", False)}
     while True:
         if "waiting" in attempt.done:
-            await attempt.wait("folder", FolderWait(head=cluster.nodes[0], task=task, source=source))
+            await attempt.wait(
+                "folder",
+                FolderWait(head=cluster.nodes[0], task=task, source=source, deadline=attempt.deadline),
+            )
             attempt.forget("waiting", "folder")
+            attempt.seconds_left()
         turn = await head.ask("versions.reserve", task=task, source=source, finished=finished)
         if turn["turn"] == "send":
             theirs = await together(

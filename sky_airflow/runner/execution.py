@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import threading
+from pathlib import Path
 from typing import Any, Callable
 
 from . import activity, files, home, processes, shell, tools
@@ -160,6 +161,8 @@ class Execution:
             "SKY_RESULT": str(self.job.path / "result.json"),
             "SKY_METRICS": str(self.job.path / "metrics.jsonl"),
         }
+        if self.node.home != Path.home():
+            envs["HOME"] = str(self.node.home)
         if self.spec.get("gpus") is not None:
             envs["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
             envs["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order in which nvidia-smi counts.

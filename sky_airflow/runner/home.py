@@ -50,9 +50,20 @@ def withdraw(node: NodeFolder) -> None:
 
 
 def _is_named(node: NodeFolder, job: Job) -> bool:
-    """By the script, its variables or the code."""
-    code = map(node.workdir.joinpath, mirror.placed(str(node.section("mirrors") / "workdir")))
-    if any(map(_mentions_it, (job.path / "script.sh", job.path / "job.json", *code))):
+    """By the script, its variables or the code, which is read once for each version."""
+    if _mentions_it(job.path / "script.sh") or _mentions_it(job.path / "job.json"):
+        return True
+    record = workspaces.read(node)
+    if record.get("searched", False) == record.get("version") or not _is_in_code(node):
+        with contextlib.suppress(OSError), workspaces.changing(node) as current:
+            current["searched"] = record.get("version")
+        return False
+    return True
+
+
+def _is_in_code(node: NodeFolder) -> bool:
+    sent = mirror.placed(str(node.section("mirrors") / "workdir"))
+    if any(_mentions_it(node.workdir / path) for path in sent if not path.startswith(".git/")):
         return True
     with contextlib.suppress(FileNotFoundError):
         tracked = ["git", "grep", "-qIF", "--recurse-submodules", NAME]

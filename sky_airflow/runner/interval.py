@@ -90,8 +90,8 @@ def armed(node: NodeFolder, work: str) -> dict[str, Any] | None:
     return Interval(node, path).armed if path.exists() else None
 
 
-def unrestored(node: NodeFolder, owner: dict[str, Any], nodes_mark: str) -> bool:
-    return any(interval.needs_restore(nodes_mark) for interval in covering(node, owner))
+def unrestored(node: NodeFolder, owner: dict[str, Any], nodes_mark: str) -> list[str]:
+    return [interval.id for interval in covering(node, owner) if interval.needs_restore(nodes_mark)]
 
 
 def forget_restores(node: NodeFolder, owner: dict[str, Any]) -> None:

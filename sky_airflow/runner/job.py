@@ -63,6 +63,10 @@ class Job:
     def is_live(self) -> bool:
         return self.state()["state"] not in FINAL_STATES
 
+    def is_writing(self) -> bool:
+        """Whether its script may be changing outputs. A service is taken only to read them."""
+        return not self.spec.get("service") and self.state()["state"] == "running"
+
     def ending(self) -> dict[str, Any]:
         """How its script ended, which is known before its last upload. Empty until then."""
         state = self.state()

@@ -83,7 +83,9 @@ class _Evidence:
         sources = [source for source in saves + [output] * (not all_began) if source["path"]]
         is_known = all_began or bool(output["path"] and output.get("exact", True))
         places, covered = [], is_known
-        if state["state"] in FINAL_STATES:
+        if job.spec.get("rank") and not output["all_nodes"]:  # Given up. Only how the job ended here counts.
+            covered = False
+        elif state["state"] in FINAL_STATES:
             sources = sources if is_known else sources + surroundings(node, output["path"], state["started"])
             places = [self._compare(node, source, "expected" not in output) for source in sources]
             covered = is_known and all(place["files"] and place["saved_at"] >= ended for place in places)

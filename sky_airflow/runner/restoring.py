@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def _restore_all(node: NodeFolder, job: Job, request: dict[str, Any]) -> None:
-    """The request names the set of `nodes`, and the `work` and `attempt` of the job that is to start.
+    """The request names the `uploads`, the set of `nodes`, and the next job's `work` and `attempt`.
 
     With an `upload` instead, that one is only fetched ahead.
     """
@@ -51,7 +51,7 @@ def _restore_all(node: NodeFolder, job: Job, request: dict[str, Any]) -> None:
             if "upload" in request:
                 if interval.id == request["upload"]:
                     _restore(interval, request)
-            elif interval.needs_restore(request["nodes"]):
+            elif interval.id in request["uploads"] and not any(each.is_writing() for each in interval.jobs()):
                 _restore(interval, request)
                 interval.update(restored_on=request["nodes"], boot=boot_id())
 

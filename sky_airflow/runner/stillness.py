@@ -36,9 +36,13 @@ class Moment(NamedTuple):
 class Watch:
     """Looks at one folder again and again."""
 
-    def __init__(self, path: str, patterns: Patterns | None, loose: Iterable[str] = ()) -> None:
+    def __init__(self, path: str, patterns: Patterns | None, background: Iterable[str] = ()) -> None:
         self._path, self._patterns = path, patterns
-        self.loose = set(loose)
+        #: Files that stay open, and are no longer waited for.
+        self.background = set(background)
+        #: Whether the last moment had to be taken while files kept changing.
+        self.is_churning = False
+        self._logs: set[str] = set()
         #: The size and digest that each file had when it was last taken.
         self.before: dict[str, tuple[int, str]] = {}
         self.in_the_way: list[str] = []
@@ -61,23 +65,23 @@ class Watch:
         busy = {name for name, entry in entries.items() if name in opened or entry.changed_ns > recent}
         self._changes = {n: self._changes.get(n, 0) + 1 for n in busy if entries[n] != self._previous.get(n)}
         is_late = waited_s > patience_s
-        self.loose = (self.loose & opened.keys()) | {
-            n for n in busy if self._is_log(folder, n, entries[n], n in opened)
+        self._logs = {name for name in busy if self._is_log(folder, name, entries[name], name in opened)}
+        self.background = {
+            name
+            for name, is_saving in opened.items()
+            if name in self.background or (is_late and not is_saving) or waited_s > LONGEST_SAVE_S
         }
-        self.loose |= {
-            n for n, saving in opened.items() if (is_late and not saving) or waited_s > LONGEST_SAVE_S
-        }
-        self.loose |= self.restless if is_late else set()
+        loose = self._logs | self.background | (self.restless - opened.keys() if is_late else set())
         is_being_pruned = (
             entries.keys() != self._previous.keys() and _folders_changed(folder, entries) > recent
         )
-        self._previous = entries
-        self.in_the_way = sorted((opened.keys() | (set() if is_late else busy - self.restless)) - self.loose)
-        if self.in_the_way or (is_being_pruned and not is_late):
+        unsettled = busy - self.restless - loose
+        self._previous, self.in_the_way = entries, sorted(opened.keys() - loose)
+        if self.in_the_way or ((unsettled or is_being_pruned) and not is_late):
             return None
-        moment = self._moment(folder, entries, self.loose)
+        moment, self.is_churning = self._moment(folder, entries, loose), bool(unsettled)
         # One walk is no instant. Two that agree have one between them.
-        return moment if busy <= self.loose or self.holds(moment) else None
+        return moment if busy <= loose or self.holds(moment) else None
 
     def at_rest(self) -> Moment:
         """For when the job has ended."""
@@ -111,7 +115,7 @@ class Watch:
             if b"\0" not in start and (b"\n" in start or b"\r" in start):
                 self._beginnings[name] = entry.size, contents.short(file_digest(path, entry.size))
                 versions = [earlier, self.before.get(name, earlier)]
-                grew = earlier and (is_open or name in self.loose or entry.size > earlier[0])
+                grew = earlier and (is_open or name in self._logs or entry.size > earlier[0])
                 return bool(grew) and all(
                     old and contents.short(file_digest(path, old[0])) == old[1] for old in versions
                 )

@@ -93,7 +93,7 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
 class _Uploader:
     def __init__(self, interval: Interval) -> None:
         self._interval = interval
-        self._watch = Watch(interval.path, interval.patterns, interval.state().get("loose", []))
+        self._watch = Watch(interval.path, interval.patterns, interval.state().get("background", []))
         self._patience_s = min(max(interval.armed["interval_s"], 10), 60)
         self._taken: Any = None
 
@@ -112,7 +112,7 @@ class _Uploader:
     def finish(self, job: Job | None) -> bool:
         """Returns whether this rank has published the folder."""
         for _ in range(3):
-            if any(_is_writing(other) for other in self._interval.jobs()):  # Its own end will be exact.
+            if any(other.is_writing() for other in self._interval.jobs()):  # Its own end will be exact.
                 return self._upload_when_still(self._patience_s)
             moment = self._watch.at_rest()
             if job and (unfinished := self._cut_short(job, moment)):
@@ -147,8 +147,17 @@ class _Uploader:
         if interval.ranks == 1 and (is_unchanged or not (moment.entries or interval.state().get("appeared"))):
             return True
         with files.locked(interval.file("lock")):
-            loose = sorted(moment.loose | self._watch.restless)
-            interval.update(boot=boot_id(), loose=loose, **({"appeared": True} if moment.entries else {}))
+            # Another job's upload may have come between.
+            if moment.until < interval.state().get("looked", 0) <= time.time():
+                raise snapshots.Overtaken
+            interval.update(
+                boot=boot_id(),
+                looked=moment.until,
+                loose=sorted(moment.loose | self._watch.restless),
+                background=sorted(self._watch.background),
+                is_churning=self._watch.is_churning,
+                **({"appeared": True} if moment.entries else {}),
+            )
             published = self._send(moment, facts)
         self._taken = moment.entries
         return published
@@ -202,20 +211,19 @@ class _Uploader:
         }
 
     def _cut_short(self, job: Job, moment: Moment) -> list[str]:
-        """The files that may be half of a save."""
-        ending, loose = job.ending(), self._interval.state().get("loose", [])
-        was_open = files.load(job.path / "open.json").get("inodes", []) * (
-            ending["state"] in _STOPPED_FROM_OUTSIDE
-        )
-        was_killed = (ending.get("script_status") or 0) >= 128
+        """The files that may be half of a save. If one surely is, the next job gets the last whole state."""
+        ending, state = job.ending(), self._interval.state()
+        loose = set(state.get("loose", []))
+        saves = {n: each for n, each in moment.entries.items() if not (n in loose or is_named_like_a_log(n))}
+        if ending["state"] in _STOPPED_FROM_OUTSIDE:
+            was_open = files.load(job.path / "open.json").get("inodes", [])
+            if torn := sorted(name for name, entry in saves.items() if list(entry.inode) in was_open):
+                self._interval.update(restored_on=None)
+                return torn
+        if (ending.get("script_status") or 0) < 128 or state.get("is_churning"):
+            return []
         return sorted(
-            name
-            for name, entry in moment.entries.items()
-            if not (name in loose or is_named_like_a_log(name))
-            and (
-                list(entry.inode) in was_open
-                or (was_killed and _is_interrupted(entry.changed_ns / 1e9, ending))
-            )
+            name for name, entry in saves.items() if _is_interrupted(entry.changed_ns / 1e9, ending)
         )
 
 
@@ -223,10 +231,6 @@ def _is_interrupted(changed: float, ending: dict[str, Any]) -> bool:
     """A file that changed just before SIGTERM or SIGKILL. In between, the job may have saved on purpose."""
     after_s = changed - ending["ended"]
     return -SETTLE_S < after_s <= 0 or after_s > GRACE_S - SETTLE_S
-
-
-def _is_writing(job: Job) -> bool:
-    return not job.spec.get("service") and job.state()["state"] == "running"
 
 
 def _await_next_look() -> None:

@@ -12,7 +12,9 @@ def test_only_ssh_starts_a_machine_that_is_off(fake, tmp_path, monkeypatch, capf
     site = site_on(tmp_path, fake)
     with Driver(site, "gcp") as driver:
         driver.run("echo trained | tee model")
-        asyncio.run(nodes.by_cloud(site, driver.cluster.nodes, lambda cloud, own: cloud.stop(own, False)))
+        asyncio.run(
+            nodes.by_cloud(site, driver.cluster.nodes, lambda cloud, own: cloud.stop(own, "unchecked"))
+        )
         for command, *rest in (["queue"], ["logs"], ["cancel", "run"], ["ssh-config"], ["forward", "80:0"]):
             result = invoke(site, command, "test", *rest)
             assert result.exit_code == 1 and "is powered off" in result.stderr

@@ -189,10 +189,12 @@ def test_the_reaper_leaves_a_kept_cluster_that_a_job_has_used_since(local):
     assert reap_all(local) == []
 
 
-def test_a_failed_job_that_left_nothing_keeps_nothing(local):
+@pytest.mark.parametrize("all_nodes", [True, False])
+def test_a_job_that_failed_on_any_rank_and_left_nothing_keeps_nothing(trio, all_nodes):
+    script = "mkdir model; touch elsewhere; [ $SKYPILOT_NODE_RANK != 2 ] || { sleep 0.5; false; }"
     with pytest.raises(JobFailed):
-        local.run("mkdir model; touch elsewhere; false", outputs=model())
-    assert local.tear_down()["removed"] == 1
+        trio.run(script, outputs=model(all_nodes=all_nodes))
+    assert trio.tear_down()["removed"] == 3
 
 
 def test_a_save_that_the_dag_declined_is_released_for_whoever_asks_next(local, tmp_path):

@@ -9,6 +9,8 @@ import pytest
 
 from sky_airflow import Resources
 from sky_airflow.lifecycle import nodes, reaper
+from sky_airflow.lifecycle.fetch import fetch
+from sky_airflow.spec.address import Address
 from sky_airflow.spec.errors import JobFailed
 from sky_airflow.transport import ssh
 from tests.rig.cloud.both import assert_nothing_left, on_both
@@ -109,6 +111,26 @@ def test_max_lifetime_cuts_a_job_short_and_the_reaper_takes_the_disk_later(fake,
     site.settings = replace(site.settings, reap_after=0)
     assert len(reap(site, fake.name, dry_run=True)) == len(fake.instances()) == 1
     assert len(reap(site, fake.name)) == 1
+    assert_nothing_left(fake, site)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_the_reaper_asks_a_machine_that_no_teardown_has_seen(fake, site, tmp_path, is_saved):
+    driver = idle_soon(site, "gcp")
+    driver.provision()
+    driver.run("mkdir model; echo weights > model/w", outputs=MODEL)
+    if is_saved:
+        driver.sync("model", tmp_path / "model")
+    await_all_off(fake)
+    site.settings = replace(site.settings, reap_after=0)
+    assert len(reap(site, "gcp")) == is_saved
+    if not is_saved:
+        members = asyncio.run(nodes.refresh(site, driver.cluster.nodes))
+        assert (members[0].keep, are_on(fake)) == (True, [False])
+        asyncio.run(fetch(site, members, Address("worker", str(tmp_path))))
+        assert are_on(fake) == [False]
+        assert len(reap(site, "gcp")) == 1
+    assert (tmp_path / "model" / "w").read_text() == "weights\n"
     assert_nothing_left(fake, site)
 
 

@@ -86,13 +86,53 @@ def test_a_job_that_loses_a_node_resumes_from_its_checkpoint(fake, site, s3, buc
             preempt_when(fake, victim)
 
         with meanwhile(preempt):
-            driver.run(TRAIN, driver.attempt(owner=RUN))
+            driver.run(TRAIN, driver.attempt(owner=RUN), later_jobs=None)
         assert sorted(line for line in printed if "resumed" in line) == [
             f"[rank {n}] resumed from 3" for n in (0, 1)
         ]
         assert s3.objects(bucket) == {"step": b"6\n"}
         assert (len(fake.history), survivor in fake.instances()) == (3, True)
         assert survivor.machine.path("/home/ubuntu/installed").read_text() == "\n"
+    assert_nothing_left(fake, site)
+
+
+def test_the_checkpoint_lands_on_top_of_the_base_weights_on_every_rank(
+    fake, site, s3, bucket, tmp_path, printed
+):
+    (tmp_path / "w").write_text("0\n")
+    script = """echo "began at $(cat model/w)"; [ $(cat model/w) = 0 ] || exit 0
+        [ $SKYPILOT_NODE_RANK = 1 ] || echo 500 > model/w; touch /tmp/waiting; sleep 600"""
+    with spot(site, "gcp", num_nodes=2) as driver:
+        driver.sync("model", f"s3://{bucket}", driver.attempt(owner=RUN), interval_s=1)
+        driver.sync(tmp_path / "w", "model/")
+
+        def preempt():
+            wait_until(lambda: s3.objects(bucket) == {"w": b"500\n"})
+            preempt_when(fake, instance_at(fake, driver.cluster.nodes[0]))
+
+        with meanwhile(preempt):
+            driver.run(script, driver.attempt(owner=RUN))
+        assert sorted(line for line in printed if "began at 500" in line) == [
+            f"[rank {n}] began at 500" for n in (0, 1)
+        ]
+        assert s3.objects(bucket) == {"w": b"500\n"}
+
+
+@pytest.mark.parametrize("fake", ["aws"], indirect=True)
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_preempted_disk_stays_only_if_it_holds_another_jobs_output(fake, site, tmp_path, is_saved):
+    with spot(site, "aws") as driver:
+        driver.run("echo -n precious > model", outputs=[{"sync": "save", "task": "save", "path": "model"}])
+        if is_saved:
+            driver.sync("model", tmp_path / "saved")
+        first = fake.instances()[0]
+        with meanwhile(lambda: preempt_when(fake, first, "/home/ubuntu/waiting")):
+            driver.run("[ -e ~/waiting ] || [ ! -e model ] || { touch ~/waiting; sync; sleep 600; }")
+        assert [instance.spot for instance in fake.instances()] == [is_saved]
+        if not is_saved:
+            driver.sync("model", tmp_path / "saved")
+        assert (tmp_path / "saved").read_text() == "precious"
+        assert driver.tear_down()["removed"] == 1
     assert_nothing_left(fake, site)
 
 
