@@ -43,7 +43,7 @@ def test_it_shows_the_phases_and_warnings_without_airflow(tmp_path):
         "train",
         "provision: 1 node of Resources(infra='aws')",
         "mount_data: COPY s3://images to /data",
-        f"setup: sends {tmp_path}",
+        f"setup: sends {tmp_path}; after mount_data",
         "run: after mount_data, setup",
         "teardown",
     ]

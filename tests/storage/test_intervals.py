@@ -127,10 +127,10 @@ def test_half_a_save_never_replaces_a_whole_one(site, one, s3, ending):
     else:
         one.ask("jobs.cancel", job_ids=[job_id], leftovers=True)
     assert s3.objects(bucket) == whole
-    assert restored(site, f"s3://{bucket}", series) == [whole]
     if ending == "is cancelled":
         job(one, "cp -r ckpt found")
         assert contents(one.workdir() / "found") == whole
+    assert restored(site, f"s3://{bucket}", series) == [whole]
 
 
 def test_what_a_job_saves_when_it_is_told_to_stop_is_uploaded(one, s3):
