@@ -37,7 +37,7 @@ with DAG("tensorboard", description=__doc__, params=FORM, is_paused_upon_creatio
         hardware=Resources(infra="{{ params.infra }}", accelerators="{{ params.gpus or '' }}"),
         cluster_name="{{ params.cluster_name }}",
     )
-    # Each job sends the folder again, so it gets the edits made since setup.
+    # With the folder named on each job, clearing one runs it on today's edits.
     on_cluster = {"cluster": cluster, "workdir": "jobs/resnet"}
     size = {"SIZE": "{{ params.size }}"}
     setup = SetupOperator(task_id="setup", command=SETUP, envs=size, **on_cluster)

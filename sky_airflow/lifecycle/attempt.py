@@ -52,6 +52,10 @@ class Runs:
         """About the task that `owner` names."""
         return False
 
+    def is_under_way(self, owner: dict[str, Any]) -> bool:
+        """Not so a task that waits for its retry, or has been cleared and waits for others."""
+        return True
+
     def declined(self, owner: dict[str, Any], task: str, item: int | None) -> bool:
         """Whether the DAG chose not to run this save in the owner's run. False in any doubt."""
         return False

@@ -55,7 +55,7 @@ async def transfer(attempt: Attempt, cluster: Cluster, wish: Sync) -> list[Moved
 async def mount(attempt: Attempt, cluster: Cluster, wish: Sync) -> None:
     # A mount outlives its task, so its grant goes by where it is.
     grant_id = "mount-" + fingerprint(wish.destination.path, str(wish.source))[:16]
-    await disposal.expect_outputs(attempt, cluster)  # Its cache may hold writes.
+    await disposal.expect_mount(attempt.site, cluster)
     links = await equip(attempt, cluster, grant_id, wish.source, write=None, run=None)
     where, cached = place(wish.source, grant_id), wish.mode == "MOUNT_CACHED"
     await together(

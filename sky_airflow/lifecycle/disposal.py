@@ -29,14 +29,28 @@ from sky_airflow.transport.threads import in_thread
 
 log = logging.getLogger(__name__)
 
+#: A mount's cache may hold writes, though only those of a job that has not ended well.
+_MOUNTS = "mounts"
 
-async def expect_outputs(attempt: Attempt, cluster: Cluster, alone: bool = False) -> None:
+
+async def expect_outputs(attempt: Attempt, cluster: Cluster, alone: bool) -> None:
     """Mark the machines before a job can write anything. `alone` says that no other job will run there."""
-    marks, own = {node.holds for node in cluster.nodes}, _only_job_mark(attempt)
-    is_only_job = alone and not cluster.is_shared and marks <= {NO_OUTPUTS, own}
-    holds = own if is_only_job else UNCHECKED
-    if stale := [node for node in cluster.nodes if node.holds != holds]:
-        await nodes.by_cloud(attempt.site, stale, lambda cloud, its: cloud.mark(its, holds))
+    if not nodes.can_power_off(attempt.site, cluster.nodes):
+        return
+    is_only_job = alone and not cluster.is_shared
+    if is_only_job and any(_is_in_doubt(attempt, node) for node in cluster.nodes):
+        is_only_job = not await _judge_for_recovery(attempt, cluster.nodes)  # An earlier try has run there.
+    holds = _only_job_mark(attempt) if is_only_job else UNCHECKED
+    await _mark(attempt.site, [node for node in cluster.nodes if node.holds != holds], holds)
+
+
+async def expect_mount(site: Site, cluster: Cluster) -> None:
+    await _mark(site, [node for node in cluster.nodes if node.holds == NO_OUTPUTS], _MOUNTS)
+    await _mark(site, [node for node in cluster.nodes if node.holds == EXPIRING], UNCHECKED)
+
+
+async def _mark(site: Site, members: Sequence[Node], holds: str) -> None:
+    await nodes.by_cloud(site, members, lambda cloud, own: cloud.mark(own, holds))
 
 
 async def wake(attempt: Attempt, members: Sequence[Node], sources: Sequence[str] = ()) -> list[Node]:
@@ -110,7 +124,13 @@ async def without_wrecks(attempt: Attempt, members: Sequence[Node]) -> list[Node
     doubtful = [node for node in wrecks if _is_in_doubt(attempt, node)]
     if doubtful:
         log.info("Starting the disk of rank %s, to see whether it holds an unsaved output.", _ranks(doubtful))
-        revived = await clouds.named(doubtful[0].cloud, attempt.site).boot(doubtful)
+        try:
+            revived = await clouds.named(doubtful[0].cloud, attempt.site).boot(doubtful)
+        except Unavailable as error:
+            raise Unavailable(
+                f"The disk of rank {_ranks(doubtful)} may hold an unsaved output, and cannot be started on "
+                f"demand to see: {error}\n{notices.way_out(attempt.site, members)}"
+            ) from None
         members = nodes.distinct([*members, *revived])
         awake = [node for node in members if node.state == "running" and not node.lost]
         verdict = await _judge_for_recovery(attempt, awake)
@@ -152,7 +172,7 @@ def _witnesses(claim: Claim) -> list[tuple[Node, proof.Row]]:
 
 
 def _is_in_doubt(attempt: Attempt, node: Node) -> bool:
-    return node.ready and node.holds not in (NO_OUTPUTS, _only_job_mark(attempt))
+    return node.ready and node.holds not in (NO_OUTPUTS, _MOUNTS, _only_job_mark(attempt))
 
 
 def _only_job_mark(attempt: Attempt) -> str:

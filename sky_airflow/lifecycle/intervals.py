@@ -83,19 +83,18 @@ async def arm(attempt: Attempt, cluster: Cluster, wish: Sync) -> Sync:
 async def restore(attempt: Attempt, cluster: Cluster) -> None:
     """The last step before a job, so that no inbound sync lands on top of the checkpoint."""
 
-    async def look() -> list[str]:
-        """If one node needs it, all go back, so that they agree."""
+    async def look() -> dict[str, list[str]] | None:
         asked = {"owner": attempt.owner, "nodes_mark": cluster.nodes_mark}
         found = await nodes.ask_all(attempt.site, cluster.nodes, "interval.unrestored", **asked)
-        if any(found):
-            await grants.renew(attempt.site, await nodes.links(attempt.site, cluster.nodes), attempt.run)
-        return sorted({upload for own in found for upload in own})
+        if not any(found):
+            return None
+        await grants.renew(attempt.site, await nodes.links(attempt.site, cluster.nodes), attempt.run)
+        # If one node's folder is damaged, all go back, so that they agree.
+        return {"damaged": [upload for own in found for upload, is_damaged in own.items() if is_damaged]}
 
-    if uploads := await attempt.once("unrestored", look):
-        job = {"work": f"{attempt.work}-run", "attempt": attempt.id}
-        await _on_every_node(
-            attempt, cluster, "restore", "restoring", {**job, "uploads": uploads, "nodes": cluster.nodes_mark}
-        )
+    if needed := await attempt.once("unrestored", look):
+        job = {"work": f"{attempt.work}-run", "attempt": attempt.id, "nodes": cluster.nodes_mark}
+        await _on_every_node(attempt, cluster, "restore", "restoring", {**job, **needed})
 
 
 async def conclude(

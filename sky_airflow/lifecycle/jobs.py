@@ -106,12 +106,12 @@ def _job_id(attempt: Attempt, cluster: Cluster, kind: str) -> str:
 
 async def retire_lost(attempt: Attempt, cluster: Cluster) -> None:
     """A lost machine's disk may be back in the cluster, with the job that is now to start again."""
-    ending = f".{attempt.id}-{cluster.nodes_mark}"
     listings = await nodes.ask_all(attempt.site, cluster.nodes, "jobs.listing")
-    for job_id in {row["id"] for rows in listings for row in rows if row["state"] == "lost"}:
-        if job_id.endswith(ending):
+    lost = {row["id"] for rows in listings for row in rows if row["state"] == "lost"}
+    if lost := {job_id for job_id in lost if job_id.endswith(f".{attempt.id}-{cluster.nodes_mark}")}:
+        for job_id in lost | {_job_id(attempt, cluster, "restore")}:
             await nodes.ask_all(attempt.site, cluster.nodes, "jobs.retire", job_id=job_id)
-            await nodes.ask_all(attempt.site, cluster.nodes, "interval.forget_restores", owner=attempt.owner)
+        await nodes.ask_all(attempt.site, cluster.nodes, "interval.forget_restores", owner=attempt.owner)
 
 
 async def _blame_the_machines(attempt: Attempt, cluster: Cluster, job_id: str, states: list[State]) -> None:

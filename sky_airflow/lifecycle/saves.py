@@ -11,10 +11,8 @@ from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.worker_copy import has_files, nothing_at, until_stable
 from sky_airflow.runner.manifest import Manifest, of_kind, parents_of
 from sky_airflow.runner.merging import merge, rank_folder
-from sky_airflow.runner.wire import Refusal
 from sky_airflow.spec.address import Address
 from sky_airflow.spec.cluster import Cluster
-from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.sync import Moved, Sync
 from sky_airflow.transport.copy import Place, copy
 from sky_airflow.transport.threads import together
@@ -135,14 +133,8 @@ def _shares(cluster: Cluster, wish: Sync, seen: list[Seen], is_folder: bool) -> 
         nothing_at(wish, False, f"rank {', '.join(absent)}")
     ranks = [node.rank for node in cluster.nodes]
     contents = {rank: _contents(rank, own["manifest"]) for rank, own in zip(ranks, seen, strict=True)}
-    try:
-        merged = merge(
-            contents,
-            bool(wish.all_nodes),
-            {rank: own["given"] for rank, own in zip(ranks, seen, strict=True)},
-        )
-    except Refusal as refusal:
-        raise InputError(str(refusal)) from None
+    given = {rank: own["given"] for rank, own in zip(ranks, seen, strict=True)}
+    merged = merge(contents, bool(wish.all_nodes), given)
     top = wish.destination
     names_a_file = any("" in paths for paths, _ in merged.values()) and not (
         is_folder or top.path.endswith("/")

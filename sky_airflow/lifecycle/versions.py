@@ -32,13 +32,13 @@ class FolderWait(Wait):
 
     worth_holding_s: ClassVar[float] = 2
 
-    head: Node
+    node: Node
     task: dict[str, Any]
     source: str | None
     deadline: float | None = None
 
     async def run(self, site: Site) -> None:
-        (link,) = await nodes.links(site, [self.head])
+        (link,) = await nodes.links(site, [self.node])
         pause_s, check_at = 0.05, time.time() + RESERVATION_CHECK_S
         while time.time() < (self.deadline or math.inf):
             await asyncio.sleep(pause_s := min(1.5 * pause_s, _LONGEST_PAUSE_S))
@@ -81,8 +81,14 @@ async def _settle(
     version = turn["version"]
     if code and turn["turn"] == "send":
         earlier = memory.get(code.source) or turn["earlier"] or (None if attempt.clearing else code.earlier)
-        commit = earlier and not turn["refreshes"] and earlier["commit"]
-        version = await workdir.send(attempt, cluster, code, secrets, commit or None)
+        pinned = None if turn["refreshes"] else earlier
+        if pinned and all(turn["shelved"]):
+            await workdir.bring_back(attempt, cluster, turn["shelved"])
+            version = pinned
+        else:
+            version = await workdir.send(
+                attempt, cluster, code, secrets, pinned["commit"] if pinned else None
+            )
         outranked = await nodes.ask_all(
             site, cluster.nodes, "versions.note", task=task, version=version, keep=bool(kinds)
         )
@@ -115,9 +121,12 @@ async def _await_turn(
     task = {**task, "resend": attempt.done.get("resend", False)}
     while True:
         if "waiting" in attempt.done:
+            node, asking = (
+                cluster.nodes[attempt.done["waiting"]],
+                {**task, "resend": bool(attempt.done["waiting"]) or task["resend"]},
+            )
             await attempt.wait(
-                "folder",
-                FolderWait(head=cluster.nodes[0], task=task, source=source, deadline=attempt.deadline),
+                "folder", FolderWait(node=node, task=asking, source=source, deadline=attempt.deadline)
             )
             attempt.forget("waiting", "folder")
             attempt.seconds_left()
@@ -126,24 +135,34 @@ async def _await_turn(
             theirs = await together(
                 link.ask("versions.begin_change", task=task, turn=turn) for link in others
             )
-            return {**turn, "earlier": next(filter(None, [turn["earlier"], *theirs]), None)}
+            changes = [turn.pop("change"), *theirs]
+            if busy := [index for index, change in enumerate(changes) if change["jobs"]]:
+                _wait_at(attempt, busy[0], changes[busy[0]]["jobs"])  # A rank has outlasted the head's.
+                continue
+            earlier = next(filter(None, (change["earlier"] for change in changes)), None)
+            return {**turn, "earlier": earlier, "shelved": [change["shelved"] for change in changes]}
         if turn["turn"] == "use":
             theirs = await together(link.ask("versions.current") for link in others if code)
             if all(version == turn["version"] for version in theirs):
                 return turn
             task["resend"] = attempt.done["resend"] = True
-        elif finished := [work for work, owner in turn["tasks"].items() if attempt.runs.has_finished(owner)]:
+        elif finished := [
+            work for work, owner in turn["tasks"].items() if not attempt.runs.is_under_way(owner)
+        ]:
             continue
         elif (
             code and turn["refreshes"] and await _is_current(attempt, cluster, code, secrets, turn["version"])
         ):
             await head.ask("versions.note", task=task, version=turn["version"], keep=False)
         else:
-            if turn["jobs"]:
-                log.info(
-                    "Waiting for %s to end, since the code cannot change under it.", ", ".join(turn["jobs"])
-                )
-            attempt.done["waiting"] = True
+            _wait_at(
+                attempt, 0, turn["jobs"] or [str(owner.get("task_id")) for owner in turn["tasks"].values()]
+            )
+
+
+def _wait_at(attempt: Attempt, index: int, users: Sequence[str]) -> None:
+    log.info("Waiting for %s, since code cannot change while it is in use.", ", ".join(users))
+    attempt.done["waiting"] = index
 
 
 async def _is_current(

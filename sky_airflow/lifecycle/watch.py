@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import math
-import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, ClassVar, Literal
 
 from sky_airflow.clouds.site import Site
@@ -66,26 +65,44 @@ class JobWait(Wait):
         return watch.states
 
     async def abandon(self, site: Site) -> None:
-        began = time.monotonic()
         await self._cancel(site, _ABANDON_LIMIT_S, leftovers=False)
-        if self.ours and self.reader:  # Nobody else will read the lines that it printed last.
-            with contextlib.suppress(SkyError, TimeoutError):
-                async with asyncio.timeout(
-                    min(_LAST_LINES_LIMIT_S, began + _ABANDON_LIMIT_S - time.monotonic())
-                ):
-                    watch = _Watch(self, await nodes.links(site, self.nodes))
-                    await together(map(watch.follow, range(len(self.nodes))))
 
     async def _cancel(self, site: Site, limit_s: float, leftovers: bool) -> None:
         async def cancel(node: Node) -> None:
             with contextlib.suppress(SkyError, TimeoutError):
                 async with asyncio.timeout(limit_s):
-                    await nodes.ask_all(
-                        site, [node], "jobs.cancel", job_ids=[self.job_id], leftovers=leftovers
-                    )
+                    (link,) = await nodes.links(site, [node])
+                    await link.ask("jobs.cancel", job_ids=[self.job_id], leftovers=leftovers)
+                    # Nobody else will read the lines that it printed last.
+                    await asyncio.wait_for(self._read_rest(node, link), _LAST_LINES_LIMIT_S)
 
         if self.ours:
             await together(map(cancel, self.nodes))
+
+    async def _read_rest(self, node: Node, link: Link) -> None:
+        async for _ in self.follow(node, link):
+            pass
+        # Asking for the end confirms it, so that the worker that takes over repeats nothing.
+        await link.ask(
+            "jobs.read", job_id=self.job_id, reader=self.reader, offset=self.offsets[node.rank], seen=None
+        )
+
+    async def follow(self, node: Node, link: Link) -> AsyncIterator[dict[str, Any]]:
+        """Log one rank's output to its end, and yield each piece of news."""
+        output = Output(f"[rank {node.rank}] " if len(self.nodes) > 1 else "")
+        news: dict[str, Any] = {"state": None, "ended": False}
+        try:
+            while not news["ended"]:
+                offset = self.offsets.get(node.rank, 0)
+                news, data = await link.call(
+                    "jobs.read", job_id=self.job_id, reader=self.reader, offset=offset, seen=news["state"]
+                )
+                if data:
+                    output.write(data)
+                self.offsets[node.rank] = news["offset"]
+                yield news
+        finally:
+            output.close()
 
 
 class _Done(Exception):
@@ -101,23 +118,11 @@ class _Watch:
         self.told: set[tuple[int, str]] = set()
 
     async def follow(self, index: int) -> None:
-        rank, seen = self.wait.nodes[index].rank, None
-        output = Output(f"[rank {rank}] " if len(self.links) > 1 else "")
-        try:
-            while index not in self.drained:
-                offset = self.wait.offsets.get(rank, 0)
-                news, data = await self.links[index].call(
-                    "jobs.read", job_id=self.wait.job_id, reader=self.wait.reader, offset=offset, seen=seen
-                )
-                if data:
-                    output.write(data)
-                self.wait.offsets[rank] = news["offset"]
-                self.states[index] = seen = news["state"]
-                if news["ended"]:
-                    self.drained.add(index)
-                self.news.set()
-        finally:
-            output.close()
+        async for news in self.wait.follow(self.wait.nodes[index], self.links[index]):
+            self.states[index] = news["state"]
+            if news["ended"]:
+                self.drained.add(index)
+            self.news.set()
 
     async def conduct(self) -> None:
         while True:

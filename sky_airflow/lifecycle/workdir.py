@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from sky_airflow.lifecycle import nodes
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.worker_copy import until_stable
-from sky_airflow.runner.mirror import split_keys
+from sky_airflow.runner.mirror import key_of, split_keys
 from sky_airflow.spec.cluster import Cluster
 from sky_airflow.spec.errors import InputError, SourceChanged
 from sky_airflow.spec.sync import describe
 from sky_airflow.transport import workdir as folders
 from sky_airflow.transport.copy import RECEIPT, Place, mirror
+from sky_airflow.transport.link import Link
 from sky_airflow.transport.threads import in_thread, together
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,20 @@ async def send(
     if isinstance(folder := code.origin, Path):
         return await until_stable(lambda: _send_folder(attempt, cluster, folder))
     return await _check_out(attempt, cluster, code, secrets, commit, fetch_only=False)
+
+
+async def bring_back(attempt: Attempt, cluster: Cluster, shelves: Sequence[str]) -> None:
+    """Each node's own copy of code that other code of this run had replaced."""
+
+    async def on_node(link: Link, shelf: str) -> None:
+        manifest, target = await link.ask("versions.read_shelved", path=shelf), Place(".", link)
+        keys = {path: key_of(path, entry) for path, entry in manifest.items()}
+        held = (await target.do("survey", token=attempt.work, receipt=RECEIPT)).value
+        # Setup's edits now pass for the code, so nothing would show that a later sending undoes them.
+        await link.ask("marks.forget_setups")
+        await mirror(Place(shelf, link), manifest, keys, target, held, attempt.work)
+
+    await together(map(on_node, await nodes.links(attempt.site, cluster.nodes), shelves))
 
 
 async def todays(attempt: Attempt, cluster: Cluster, code: Code, secrets: dict[str, str]) -> Version:

@@ -4,7 +4,6 @@ from typing import Any
 
 from sky_airflow.lifecycle.attempt import Runs
 from sky_airflow.operators.run_states import RunStates
-from sky_airflow.runner.job import run_of
 
 
 class DagRuns(Runs):
@@ -18,14 +17,18 @@ class DagRuns(Runs):
         return not self._ti.get_dr_count(dag_id, run_ids=[run_id], states=["queued", "running"])
 
     def has_finished(self, owner: dict[str, Any]) -> bool:
-        if (owner["dag_id"], owner["run_id"]) != (self._ti.dag_id, self._ti.run_id) and self.has_ended(
-            run_of(owner)
-        ):
-            return True
-        rows = self._ti.get_task_breadcrumbs(owner["dag_id"], owner["run_id"])
-        return any(
-            (row["task_id"], row["map_index"]) == (owner["task_id"], owner["map_index"]) for row in rows
+        return self._state(owner) in ("success", "failed", "skipped", "upstream_failed", "removed")
+
+    def is_under_way(self, owner: dict[str, Any]) -> bool:
+        # A task passes through the last two on its way back from the triggerer.
+        return self._state(owner) in ("running", "deferred", "scheduled", "queued")
+
+    def _state(self, owner: dict[str, Any]) -> str | None:
+        run_ids = [owner["run_id"]]
+        states = self._ti.get_task_states(
+            owner["dag_id"], owner["map_index"], [owner["task_id"]], run_ids=run_ids
         )
+        return next(iter(states.get(owner["run_id"], {}).values()), None)
 
     def declined(self, owner: dict[str, Any], task: str, item: int | None) -> bool:
         dag = self._task.dag

@@ -11,7 +11,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from sky_airflow.operators.rendering import Renderer, context_for
 from sky_airflow.operators.sync import StorageSyncOperator, patterns
-from sky_airflow.operators.wiring import cluster_of, companions, given, is_mapped_over
+from sky_airflow.operators.wiring import cluster_of, companions, given, is_mapped, is_mapped_over
 from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.resources import is_template
 from sky_airflow.spec.storage import Storage
@@ -24,12 +24,12 @@ def outputs_of(job: Any, owner: dict[str, Any], context: Any) -> "list[Output]":
     """The outbound syncs that are meant for this job: all but the plain copies that come before it."""
     from sky_airflow.spec.output import Output
 
-    earlier, group = job.get_flat_relative_ids(upstream=True), job.get_closest_mapped_task_group()
+    earlier = job.get_flat_relative_ids(upstream=True)
     return [
         Output(
             sync=sync_key(owner, sync),
             task=sync.task_id,
-            item=owner["map_index"] if group and group is sync.get_closest_mapped_task_group() else None,
+            item=owner["map_index"] if _goes_item_by_item(job, sync, context) else None,
             path=path,
             exact=is_exact and _is_settled(sync, "include") and _is_settled(sync, "exclude"),
             patterns=_patterns(sync, context),
@@ -105,6 +105,14 @@ def _is_settled(sync: Any, name: str) -> bool:
 
 def _is_constant(value: Any) -> bool:
     return type(value).__name__ in ("LiteralValue", "DagParam")
+
+
+def _goes_item_by_item(job: Any, sync: Any, context: Any) -> bool:
+    """As Airflow pairs them in a mapped task group. A mapped `interval` also goes with its index."""
+    group = job.get_closest_mapped_task_group()
+    if group and group is sync.get_closest_mapped_task_group():
+        return True
+    return context["ti"].map_index not in (None, -1) and is_mapped(sync) and is_set(sync, "interval", context)
 
 
 def _expectation(job: Any, sync: Any, context: Any) -> Any:

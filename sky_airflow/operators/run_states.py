@@ -8,6 +8,7 @@ from airflow.sdk import TriggerRule
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 
 from sky_airflow.operators.phase import Phase
+from sky_airflow.operators.wiring import is_mapped
 
 Row = dict[str, Any]
 
@@ -39,6 +40,10 @@ class RunStates:
     def declined(self, task: Any, item: int | None) -> bool:
         """Whether the DAG chose to skip the task. Of a mapped one, other instances may have succeeded."""
         rows = [row for row in self._rows(task, item) if row["state"] != "success"]
+        if rows and item is None and is_mapped(task):
+            count = self._ti.get_ti_count(self._ti.dag_id, task_ids=[task.task_id], run_ids=[self._run_id])
+            if count > len(self._finished[task.task_id]):
+                return False
         return bool(rows) and all(self._is_chosen(task, row) for row in rows)
 
     def was_cut_short(self, may_have_timed_out: bool) -> bool:
@@ -48,7 +53,7 @@ class RunStates:
             may_skip_itself = not isinstance(task, Phase) or task._pre_execute_hook or task._post_execute_hook
             return bool(
                 (may_skip_itself and row["duration"] and not may_have_timed_out)
-                or (_is_mapped(task) and row["map_index"] < 0)  # It was mapped over nothing.
+                or (is_mapped(task) and row["map_index"] < 0)  # It was mapped over nothing.
                 or task.trigger_rule not in _RUNS_AFTER_SUCCESS
                 or self._skips_by_rule(task, row, lambda *_: True)
                 or self._is_branched_away(task, row)
@@ -131,7 +136,3 @@ class RunStates:
         for row in self._ti.get_task_breadcrumbs(self._ti.dag_id, self._run_id):
             by_task.setdefault(row["task_id"], []).append(row)
         return by_task
-
-
-def _is_mapped(task: Any) -> bool:
-    return isinstance(task, MappedOperator) or bool(task.get_closest_mapped_task_group())

@@ -92,6 +92,10 @@ def given(task: Any, name: str) -> Any:
     return task.partial_kwargs.get(name) if isinstance(task, MappedOperator) else getattr(task, name, None)
 
 
+def is_mapped(task: Any) -> bool:
+    return isinstance(task, MappedOperator) or bool(task.get_closest_mapped_task_group())
+
+
 def is_mapped_over(task: Any, name: str) -> bool:
     """Or may be, if its arguments come from another task as a whole."""
     if not isinstance(task, MappedOperator):

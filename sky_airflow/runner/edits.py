@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import stat
+import subprocess
 
-from . import workspaces
+from . import mirror, workspaces
 from .contents import TICK_S
 from .jobs import in_workspace
 from .node import NodeFolder
@@ -52,6 +54,25 @@ class Edits:
             with workspaces.changing(self._node) as record:
                 record["outranked"] = sorted({*record.get("outranked", []), path})[:_MOST_NAMED]
         return outranks
+
+    def is_prepared(self, file: str) -> bool:
+        """Whether the file at this absolute path came with the code, or was made by setup."""
+        path = os.path.relpath(file, os.path.realpath(self._root))
+        changed = os.lstat(file).st_ctime
+        return (
+            path in self._code
+            or path.startswith(".git/")
+            or any(start <= changed <= end for start, end in self._spans[False])
+        )
+
+    @functools.cached_property
+    def _code(self) -> set[str]:
+        sent = set(mirror.placed(str(self._node.section("mirrors") / "workdir")))
+        if not sent and os.path.exists(f"{self._root}/.git"):
+            return set(
+                os.fsdecode(subprocess.check_output(["git", "ls-files", "-z"], cwd=self._root)).split("\0")
+            )
+        return sent
 
     def _changed_since(self, path: str, moment: float) -> bool:
         try:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import contents, files
+from . import contents, files, saving
 from .job import Job, boot_id, run_of
 from .jobs import in_workspace
 from .node import NodeFolder
@@ -56,12 +57,21 @@ class Interval:
         return sorted(started, key=lambda job: job.spec["submitted"])
 
     def needs_restore(self, nodes: str) -> bool:
-        """Once on each set of nodes, and again if a restart has emptied the folder."""
+        """Once on each set of nodes, and again after damage."""
+        return self._restored_on not in (nodes, ANY_NODES) or self.is_damaged
+
+    @property
+    def is_damaged(self) -> bool:
+        """A job was killed with a file half written, or a restart has emptied the folder."""
         state = self.state()
-        if state.get("restored_on", self.armed.get("restored_on")) not in (nodes, ANY_NODES):
-            return True
-        is_emptied = state.get("boot") != boot_id() and state.get("files")
-        return bool(is_emptied) and not contents.has_files(self.path, self.patterns)
+        was_restarted = state.get("boot") != boot_id() and state.get("files")
+        return bool(
+            state.get("is_torn") or (was_restarted and not contents.has_files(self.path, self.patterns))
+        )
+
+    @property
+    def _restored_on(self) -> str | None:
+        return self.state().get("restored_on", self.armed.get("restored_on"))
 
     def ownership(self, moment: Moment) -> dict[str, bool | None]:
         """True for a file that a job wrote on this rank, None for another rank's, False for any other."""
@@ -81,8 +91,12 @@ def covering(node: NodeFolder, owner: dict[str, Any] | None) -> list[Interval]:
 def arm(node: NodeFolder, work: str, upload: dict[str, Any], restored_on: str | None) -> None:
     path = node.section("uploads") / f"{work}.json"
     files.save(path, upload)
+    interval = Interval(node, path)
     if restored_on:
-        Interval(node, path).update(restored_on=restored_on)
+        interval.update(restored_on=restored_on, is_torn=False)
+    # Every rank must know the source, though only one publishes it.
+    if not any(interval.save.items() <= save.items() for save in saving.every_save(node)):
+        saving.note(node, {**interval.save, "began": time.time(), "done": False})
 
 
 def armed(node: NodeFolder, work: str) -> dict[str, Any] | None:
@@ -90,8 +104,9 @@ def armed(node: NodeFolder, work: str) -> dict[str, Any] | None:
     return Interval(node, path).armed if path.exists() else None
 
 
-def unrestored(node: NodeFolder, owner: dict[str, Any], nodes_mark: str) -> list[str]:
-    return [interval.id for interval in covering(node, owner) if interval.needs_restore(nodes_mark)]
+def unrestored(node: NodeFolder, owner: dict[str, Any], nodes_mark: str) -> dict[str, bool]:
+    """The uploads whose folders need a restore, and whether damage is why."""
+    return {each.id: each.is_damaged for each in covering(node, owner) if each.needs_restore(nodes_mark)}
 
 
 def forget_restores(node: NodeFolder, owner: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ IF_OPTIONAL = "If that is to be expected, pass missing_ok=True."
 def scan(root: str, wanted: Callable[[str, bool], bool] | None = None, follow: bool = True) -> Manifest:
     """Describe a folder, or a file under the name "".
 
-    With `follow`, a link that leaves the folder is read as what it points to, since it would
+    With `follow`, a link to what is not in the copy is read as what it points to, since it would
     dangle at the other end.
     """
     if not os.path.exists(root):
@@ -44,7 +44,9 @@ def scan(root: str, wanted: Callable[[str, bool], bool] | None = None, follow: b
             for entry in entries:
                 path = prefix + entry.name
                 target = os.path.realpath(entry) if entry.is_symlink() else None
-                kept_link = target and not (follow and _leaves(entry, path) and target not in entered)
+                kept_link = target and not (
+                    follow and _would_dangle(entry, path, wanted) and target not in entered
+                )
                 is_folder = not kept_link and entry.is_dir()
                 if entry.name.startswith(STAGING_PREFIX) or (wanted and not wanted(path, is_folder)):
                     continue
@@ -146,6 +148,7 @@ def _file_entry(path: str, status: os.stat_result) -> list[Any]:
     return ["file", status.st_mode & 0o777, status.st_size, status.st_mtime_ns, file_digest(path)]
 
 
-def _leaves(link: os.DirEntry[str], path: str) -> bool:
+def _would_dangle(link: os.DirEntry[str], path: str, wanted: Callable[[str, bool], bool] | None) -> bool:
     target = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(link)))
-    return os.path.exists(link) and (os.path.isabs(target) or target.split("/")[0] == "..")
+    leaves = os.path.isabs(target) or target.split("/")[0] == ".."
+    return os.path.exists(link) and (leaves or bool(wanted and not wanted(target, False)))

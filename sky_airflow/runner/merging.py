@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Collection, Dict, List, Mapping, Tuple
 
 from .manifest import parents_of
-from .wire import Refusal
 
 #: For each rank, the paths that it puts at the top of the tree and those that it puts in its own folder.
 Shares = Dict[int, Tuple[List[str], List[str]]]
@@ -43,18 +42,15 @@ def merge(
             else:
                 top.append(path)
         tree.update((path, own[path]) for path in top)
-    taken = {
+    # A rank's own folder may be in use already, as when a job starts from an earlier save.
+    while clashes := {
         rank_folder(rank) + path: contents[rank][path]
         for rank, (_, aside) in shares.items()
         for path in aside
-    }
-    for path in taken.keys() & written & tree.keys():
-        if tree[path] != taken[path]:
-            raise Refusal(
-                f"The ranks have different files named {path.partition('/')[2]}, and {path} is taken by yet "
-                "another. Pass all_nodes=True, which gives every rank a folder.",
-                "input",
-            )
-    return {
-        rank: ([path for path in top if path not in taken], aside) for rank, (top, aside) in shares.items()
-    }
+        if rank_folder(rank) + path in tree
+    }:
+        for top, aside in shares.values():
+            aside += [path for path in top if path in written and clashes.get(path, tree[path]) != tree[path]]
+            top[:] = [path for path in top if path not in clashes]
+        tree = {path: content for path, content in tree.items() if path not in clashes}
+    return shares

@@ -11,11 +11,13 @@ import os
 from typing import Any, Dict, NamedTuple
 
 from . import contents, files
+from .edits import Edits
 from .interval import Interval, covering
 from .job import Job, boot_id
 from .log import say
 from .manifest import parents_of
 from .merging import merge, rank_folder
+from .mount_table import mounts_inside
 from .node import NodeFolder
 from .patterns import Matcher, split_local_glob
 from .shelf import Cut, Shelf
@@ -32,6 +34,8 @@ class _File(NamedTuple):
     digest: str | None
     #: As `Interval.ownership` has it.
     is_own: bool | None
+    #: No job wrote it. It came with the code, the setup or the inputs, whose present version stands.
+    was_given: bool = False
 
 
 _Plan = Dict[str, _File]
@@ -42,7 +46,7 @@ def main() -> None:
 
 
 def _restore_all(node: NodeFolder, job: Job, request: dict[str, Any]) -> None:
-    """The request names the `uploads`, the set of `nodes`, and the next job's `work` and `attempt`.
+    """The request has the set of `nodes`, the next job's `work` and `attempt`, and the `damaged` uploads.
 
     With an `upload` instead, that one is only fetched ahead.
     """
@@ -51,9 +55,11 @@ def _restore_all(node: NodeFolder, job: Job, request: dict[str, Any]) -> None:
             if "upload" in request:
                 if interval.id == request["upload"]:
                     _restore(interval, request)
-            elif interval.id in request["uploads"] and not any(each.is_writing() for each in interval.jobs()):
+            elif interval.needs_restore(request["nodes"]) or (
+                interval.id in request["damaged"] and not any(each.is_writing() for each in interval.jobs())
+            ):
                 _restore(interval, request)
-                interval.update(restored_on=request["nodes"], boot=boot_id())
+                interval.update(restored_on=request["nodes"], boot=boot_id(), is_torn=False)
 
 
 def _restore(interval: Interval, request: dict[str, Any]) -> None:
@@ -117,7 +123,11 @@ def _planned(interval: Interval, shelf: Shelf, cut: Cut) -> _Plan:
         for path in shares[n][0]:
             size, content, _, is_own = snapshot["files"][path]
             plan[path] = _File(
-                sources[path, content], size, content, is_own if snapshot["rank"] == interval.rank else heir
+                sources[path, content],
+                size,
+                content,
+                is_own if snapshot["rank"] == interval.rank else heir,
+                not is_own,
             )
     return plan
 
@@ -139,8 +149,13 @@ def _roll_back(interval: Interval, plan: _Plan | None) -> None:
     """Remove what the folder has beyond the plan. With no plan, only what the interrupted job wrote."""
     folder, entries = contents.files_at(interval.path, interval.patterns)
     extras = entries.keys() - _unsaved_successes(interval, folder, entries) - {""}
+    mounted = mounts_inside(folder.root)
+    extras = {name for name in extras if mounted.isdisjoint(parents_of([name]))}
     if plan is not None:
-        return folder.remove(extras - plan.keys())
+        edits = Edits(interval.node)
+        return folder.remove(
+            [name for name in extras - plan.keys() if not edits.is_prepared(folder.path(name))]
+        )
     stopped = [job.state() for job in interval.jobs() if job.attempt == interval.starting]
     folder.remove([n for n in extras if any(contents.changed_during(entries[n], state) for state in stopped)])
 
@@ -164,6 +179,10 @@ def _unsaved_successes(interval: Interval, folder: Folder, entries: Entries) -> 
 def _fetch(interval: Interval, shelf: Shelf, plan: _Plan, is_file: bool, must_match: bool) -> None:
     top = split_local_glob(interval.path, None)[0]
     folder = Folder((os.path.dirname(top) if is_file else top) + "/")
+    given = {path for path, file in plan.items() if file.was_given and os.path.lexists(folder.path(path))}
+    standing = folder.holdings(given, everything=False)
+    contents.note_restored(interval.node, folder, standing, dict.fromkeys(standing, False))
+    plan = {path: file for path, file in plan.items() if path not in given}
     for path in filter(os.path.islink, map(folder.path, sorted(parents_of(plan)))):
         os.unlink(path)  # A bucket has no links, so `latest` comes back as the folder that it stood for.
     present = folder.holdings(plan, everything=False)

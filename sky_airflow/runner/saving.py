@@ -5,12 +5,14 @@ Between those steps, a draft holds the files that were seen. Only `finish` count
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from pathlib import Path
 from typing import Any
 
 from . import activity, contents, files, manifest
+from .jobs import in_workspace
 from .node import NodeFolder
 from .patterns import split_local_glob
 from .transfer_folder import Entries, Entry, Folder
@@ -39,6 +41,7 @@ def look(node: NodeFolder, token: str, place: dict[str, Any], task: dict[str, An
     seen = {"root": root, "patterns": patterns}
     files.save(_draft(node, token), {**seen, "entries": entries, "began": began})
     given = [name for name, is_own in contents.restored(node, folder, entries).items() if not is_own]
+    given += _from_an_earlier_save(node, entries)
     return {**seen, "manifest": described, "given": given, "exists": os.path.exists(root)}
 
 
@@ -102,6 +105,14 @@ def _copy(node: NodeFolder, draft: dict[str, Any]) -> list[dict[str, int]]:
             )
         reading.result()
     return moves
+
+
+def _from_an_earlier_save(node: NodeFolder, entries: Entries) -> list[str]:
+    """The files in a rank's folder that were there before this run's jobs."""
+    names = [name for name in entries if name.startswith("rank-")]
+    jobs = [job for job in in_workspace(node) if job.spec.get("kind") == "run"] if names else []
+    began = min((job.saved_state().get("started", math.inf) for job in jobs), default=0)
+    return [name for name in names if entries[name].changed_ns < (began - contents.TICK_S) * 1e9]
 
 
 def _read(node: NodeFolder, folder: Folder, entries: Entries, patterns: Any, only_these: bool) -> Any:

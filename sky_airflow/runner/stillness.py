@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
-import stat
 import time
-from typing import Iterable, NamedTuple
+from typing import Collection, Iterable, NamedTuple
 
 from . import contents
 from .manifest import file_digest, parents_of
 from .patterns import Patterns
 from .transfer_folder import Entries, Entry, Folder
+from .writers import Inode, Writer, open_for_writing
 
 #: A file that changed this recently is taken to be part of an unfinished save.
 SETTLE_S = 1.0
@@ -51,37 +52,51 @@ class Watch:
         self._beginnings: dict[str, tuple[int, str]] = {}
         self._steady: Entries | None = None
         self._steady_since = 0.0
+        self._long_write_at = -math.inf
 
     @property
     def restless(self) -> set[str]:
         """Files that are rewritten all the time, so that there is no use in waiting for them to settle."""
         return {name for name, count in self._changes.items() if count >= _RESTLESS_AFTER_LOOKS}
 
-    def still(self, waited_s: float, patience_s: float) -> Moment | None:
+    def still(self, waited_s: float, patience_s: float, doubtful: Collection[Inode] = ()) -> Moment | None:
         """Past `patience_s`, any moment will do at which nothing is open but logs and databases."""
         folder, entries = self._list()
         writers, recent = open_for_writing(), (time.time() - SETTLE_S) * 1e9
-        opened = {name: writers[entry.inode] for name, entry in entries.items() if entry.inode in writers}
-        busy = {name for name, entry in entries.items() if name in opened or entry.changed_ns > recent}
+        opened = {name for name, entry in entries.items() if entry.inode in writers}
+        busy = opened | {name for name, entry in entries.items() if entry.changed_ns > recent}
         self._changes = {n: self._changes.get(n, 0) + 1 for n in busy if entries[n] != self._previous.get(n)}
-        is_late = waited_s > patience_s
         self._logs = {name for name in busy if self._is_log(folder, name, entries[name], name in opened)}
         self.background = {
             name
-            for name, is_saving in opened.items()
-            if name in self.background or (is_late and not is_saving) or waited_s > LONGEST_SAVE_S
+            for name in opened
+            if name in self.background
+            or waited_s > (LONGEST_SAVE_S if self._is_save(name, entries[name], writers) else patience_s)
         }
-        loose = self._logs | self.background | (self.restless - opened.keys() if is_late else set())
+        loose, blocked_before = self._logs | self.background, self.in_the_way
+        self.in_the_way = sorted(opened - loose)
+        # While long writes follow one another, the gaps between them are no sign of an endless stream.
+        if set(blocked_before) & set(self.in_the_way):
+            self._long_write_at = time.monotonic()
+        is_late = (
+            min(waited_s, time.monotonic() - self._long_write_at) > patience_s or waited_s > LONGEST_SAVE_S
+        )
+        loose |= self.restless - opened if is_late else set()
+        unsettled = busy - self.restless - loose
         is_being_pruned = (
             entries.keys() != self._previous.keys() and _folders_changed(folder, entries) > recent
         )
-        unsettled = busy - self.restless - loose
-        self._previous, self.in_the_way = entries, sorted(opened.keys() - loose)
-        if self.in_the_way or ((unsettled or is_being_pruned) and not is_late):
+        self._previous = entries
+        is_doubtful = any(entries[name].inode in doubtful for name in entries.keys() - loose)
+        if self.in_the_way or ((unsettled or is_being_pruned or is_doubtful) and not is_late):
             return None
         moment, self.is_churning = self._moment(folder, entries, loose), bool(unsettled)
         # One walk is no instant. Two that agree have one between them.
         return moment if busy <= loose or self.holds(moment) else None
+
+    def _is_save(self, name: str, entry: Entry, writers: dict[Inode, Writer]) -> bool:
+        """A new file that stays empty is where some program's errors would go."""
+        return writers[entry.inode].is_saving and bool(entry.size or name in self.before)
 
     def at_rest(self) -> Moment:
         """For when the job has ended."""
@@ -105,42 +120,33 @@ class Watch:
             self._steady, self._steady_since = steady, min(now, newest / 1e9)
         return Moment(folder, entries, set(loose), self._steady_since, now)
 
-    def _is_log(self, folder: Folder, name: str, entry: Entry, is_open: bool) -> bool:
-        """Text that only grows. A checkpoint that is written slowly also only grows, but holds no lines."""
-        path, earlier = folder.path(name), self._beginnings.pop(name, None)
-        if is_named_like_a_log(name):
+    def may_be_log(self, folder: Folder, name: str) -> bool:
+        """Lines of text that carry on what was last taken. A checkpoint also grows, but has no lines."""
+        if _LOG_NAME.search(name):
             return True
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+        with contextlib.suppress(OSError), open(folder.path(name), "rb") as file:
             start = file.read(1 << 16)
-            if b"\0" not in start and (b"\n" in start or b"\r" in start):
+            is_text = b"\0" not in start and (b"\n" in start or b"\r" in start)
+            return is_text and (
+                name not in self.before or _begins_with(folder.path(name), *self.before[name])
+            )
+        return False
+
+    def _is_log(self, folder: Folder, name: str, entry: Entry, is_open: bool) -> bool:
+        """By its name, or by having only grown since the last look."""
+        path, earlier = folder.path(name), self._beginnings.pop(name, None)
+        if _LOG_NAME.search(name):
+            return True
+        with contextlib.suppress(OSError):
+            if self.may_be_log(folder, name):
                 self._beginnings[name] = entry.size, contents.short(file_digest(path, entry.size))
-                versions = [earlier, self.before.get(name, earlier)]
-                grew = earlier and (is_open or name in self._logs or entry.size > earlier[0])
-                return bool(grew) and all(
-                    old and contents.short(file_digest(path, old[0])) == old[1] for old in versions
-                )
+                is_live = earlier and (is_open or name in self._logs or entry.size > earlier[0])
+                return bool(earlier and is_live and _begins_with(path, *earlier))
         return False
 
 
-def is_named_like_a_log(name: str) -> bool:
-    return bool(_LOG_NAME.search(name))
-
-
-def open_for_writing() -> dict[tuple[int, int], bool]:
-    """The inodes that visible processes may write, and whether they do as in a save: front to back, once."""
-    inodes = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                link = f"/proc/{pid}/fd/{descriptor}"
-                with contextlib.suppress(OSError, IndexError):
-                    if os.lstat(link).st_mode & stat.S_IWUSR and stat.S_ISREG(
-                        (file := os.stat(link)).st_mode
-                    ):
-                        with open(f"/proc/{pid}/fdinfo/{descriptor}") as info:
-                            flags = int(info.read().split("flags:")[1].split()[0], 8)
-                        inodes[file.st_dev, file.st_ino] = not flags & (os.O_RDWR | os.O_APPEND)
-    return inodes
+def _begins_with(path: str, size: int, digest: str) -> bool:
+    return contents.short(file_digest(path, size)) == digest
 
 
 def _without(entries: Entries, names: set[str]) -> Entries:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
@@ -9,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from . import contents, files, preemption, saving, snapshots
+from . import contents, files, preemption, saving, snapshots, writers
 from .interval import Interval, covering
 from .job import Job, boot_id
 from .log import say
@@ -19,7 +20,7 @@ from .node import NodeFolder
 from .processes import GRACE_S
 from .publishing import publish
 from .shelf import Shelf
-from .stillness import SETTLE_S, Moment, Watch, is_named_like_a_log, open_for_writing
+from .stillness import SETTLE_S, Moment, Watch
 from .syncing import end, program, report
 from .transfer import End, newest, patiently, transfer
 from .wire import Refusal
@@ -52,16 +53,15 @@ def main() -> None:
 
 def _keep_uploading(node: NodeFolder, job: Job) -> None:
     spot, uploaders, warned = node.record.get("spot"), {}, threading.Event()
-    was_open: list[Any] = []
+    saves = writers.Saves(job.path / "saves.json")
     while True:
         _await_next_look()
+        with contextlib.suppress(OSError):  # The disk may be full.
+            saves.look()
         for interval in covering(node, job.spec["owner"]):
             if interval.rank < interval.ranks and interval.id not in uploaders:
-                uploaders[interval.id] = _Uploader(interval)
+                uploaders[interval.id] = _Uploader(interval, job, saves)
                 threading.Thread(target=uploaders[interval.id].keep_going, args=[warned], daemon=True).start()
-        # Once the job has been killed, nothing else shows what it was in the middle of.
-        if was_open != (now_open := sorted(inode for inode, saves in open_for_writing().items() if saves)):
-            files.save(job.path / "open.json", {"inodes": (was_open := now_open)})
         if spot and not warned.is_set() and preemption.is_announced(spot):
             say("This machine is about to be preempted. Uploading now, and until it goes.")
             warned.set()
@@ -77,7 +77,7 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
             problems.append(problem)
     for interval in covering(node, job.spec["owner"]) if repeats or job.spec["kind"] == "run" else []:
         try:
-            if interval.rank < interval.ranks and _Uploader(interval).finish(None if repeats else job):
+            if interval.rank < interval.ranks and _Uploader(interval, job).finish():
                 outcome["published"].append(interval.address)
         except Refusal as problem:
             problems.append(problem)
@@ -91,9 +91,10 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
 
 
 class _Uploader:
-    def __init__(self, interval: Interval) -> None:
-        self._interval = interval
-        self._watch = Watch(interval.path, interval.patterns, interval.state().get("background", []))
+    def __init__(self, interval: Interval, job: Job, saves: writers.Saves | None = None) -> None:
+        self._interval, self._job, self._saves, state = interval, job, saves, interval.state()
+        self._watch = Watch(interval.path, interval.patterns, state.get("background", []))
+        self._watch.before = {name: (row[0], row[1]) for name, row in state.get("files", {}).items()}
         self._patience_s = min(max(interval.armed["interval_s"], 10), 60)
         self._taken: Any = None
 
@@ -109,15 +110,15 @@ class _Uploader:
             if warned.is_set():
                 _await_next_look()
 
-    def finish(self, job: Job | None) -> bool:
+    def finish(self) -> bool:
         """Returns whether this rank has published the folder."""
         for _ in range(3):
             if any(other.is_writing() for other in self._interval.jobs()):  # Its own end will be exact.
                 return self._upload_when_still(self._patience_s)
             moment = self._watch.at_rest()
-            if job and (unfinished := self._cut_short(job, moment)):
+            if unfinished := self._cut_short(moment):
                 say(
-                    f"The job was stopped while it was saving {unfinished[0]}, "
+                    f"The job ended while it was saving {unfinished[0]}, "
                     f"so {self._interval.address} keeps the last whole state of the folder."
                 )
                 return False
@@ -131,7 +132,8 @@ class _Uploader:
         began, has_said = time.monotonic(), False
         while True:
             waited_s = time.monotonic() - began
-            if moment := self._watch.still(waited_s, patience_s):
+            doubtful = self._saves.doubtful() if self._saves else ()
+            if moment := self._watch.still(waited_s, patience_s, doubtful):
                 try:
                     return self._upload(moment)
                 except snapshots.Overtaken:
@@ -143,6 +145,8 @@ class _Uploader:
 
     def _upload(self, moment: Moment, **facts: Any) -> bool:
         interval = self._interval
+        if interval.needs_restore(self._job.nodes):  # What is there now must not pass for the newest state.
+            return False
         is_unchanged = moment.entries == self._taken and not facts
         if interval.ranks == 1 and (is_unchanged or not (moment.entries or interval.state().get("appeared"))):
             return True
@@ -200,31 +204,52 @@ class _Uploader:
     def _about_jobs(self) -> dict[str, Any]:
         """`jobs` is the same on all ranks while the same jobs have started on them."""
         jobs, finished = self._interval.jobs(), self._interval.state().get("finished", {})
-        for job in jobs:
-            finished.pop(job.work, None)
-            if job.ending().get("state") == "succeeded":
-                finished[job.work] = job.attempt
+        latest = {job.work: job for job in jobs if not job.spec.get("service")}
+        unfinished = [job for job in latest.values() if job.ending().get("state") != "succeeded"]
+        for work, job in latest.items():
+            finished.pop(work, None)
+            # Nothing tells its files from those of a job beside it, whose progress must not be given up.
+            if not any(_are_side_by_side(job, other) for other in unfinished):
+                finished[work] = job.attempt
         on_these_nodes = [job.attempt for job in jobs if job.nodes == jobs[-1].nodes]
         return {
             "jobs": digest(repr((sorted(on_these_nodes), jobs and jobs[-1].nodes)).encode()),
             "finished": finished,
         }
 
-    def _cut_short(self, job: Job, moment: Moment) -> list[str]:
+    def _cut_short(self, moment: Moment) -> list[str]:
         """The files that may be half of a save. If one surely is, the next job gets the last whole state."""
-        ending, state = job.ending(), self._interval.state()
-        loose = set(state.get("loose", []))
-        saves = {n: each for n, each in moment.entries.items() if not (n in loose or is_named_like_a_log(n))}
-        if ending["state"] in _STOPPED_FROM_OUTSIDE:
-            was_open = files.load(job.path / "open.json").get("inodes", [])
-            if torn := sorted(name for name, entry in saves.items() if list(entry.inode) in was_open):
-                self._interval.update(restored_on=None)
-                return torn
-        if (ending.get("script_status") or 0) < 128 or state.get("is_churning"):
+        ending, state = self._job.ending(), self._interval.state()
+        if ending.get("state") in (None, "succeeded"):
             return []
-        return sorted(
-            name for name, entry in saves.items() if _is_interrupted(entry.changed_ns / 1e9, ending)
+        was_open, orphaned = writers.unfinished(self._job.path / "saves.json", ending["ended"])
+        was_killed = (ending.get("script_status") or 0) >= 128 and not state.get("is_churning")
+        loose, taken = set(state.get("loose", [])), state.get("looked", 0) * 1e9
+        doubtful = sorted(
+            name
+            for name, entry in moment.entries.items()
+            if name not in loose
+            and (entry.size or name in self._watch.before)
+            and (
+                entry.inode in was_open
+                or (entry.inode in orphaned and entry.changed_ns > taken)
+                or (was_killed and _is_interrupted(entry.changed_ns / 1e9, ending))
+            )
+            and not self._watch.may_be_log(moment.folder, name)
         )
+        if ending["state"] in _STOPPED_FROM_OUTSIDE and any(
+            moment.entries[n].inode in was_open for n in doubtful
+        ):
+            self._interval.update(is_torn=True)
+        return doubtful
+
+
+def _are_side_by_side(job: Job, other: Job) -> bool:
+    """Items of one mapped task, or jobs that ran at the same time."""
+    if job.spec["owner"].get("task_id") == other.spec["owner"].get("task_id"):
+        return True
+    one, two = ({"ended": math.inf, **each.saved_state(), **each.ending()} for each in (job, other))
+    return one["started"] < two["ended"] and two["started"] < one["ended"]
 
 
 def _is_interrupted(changed: float, ending: dict[str, Any]) -> bool:

@@ -6,10 +6,13 @@ has been submitted, so that nobody changes the code in between.
 
 from __future__ import annotations
 
+import contextlib
+import shutil
 import time
+from pathlib import Path
 from typing import Any
 
-from . import workspaces
+from . import files, manifest, mirror, workspaces
 from .job import Job
 from .jobs import cancel, in_workspace
 from .node import NodeFolder
@@ -54,20 +57,30 @@ def reserve(
                 "owner": task["owner"],
                 "sends": turn["turn"] == "send",
             }
-    return {**turn, "earlier": begin_change(node, task, turn) if turn["turn"] == "send" else None}
+    return {**turn, "change": begin_change(node, task, turn) if turn["turn"] == "send" else None}
 
 
 def current(node: NodeFolder) -> dict[str, Any] | None:
     return workspaces.read(node).get("version")
 
 
-def begin_change(node: NodeFolder, task: dict[str, Any], turn: dict[str, Any]) -> dict[str, Any] | None:
-    """End the task's earlier attempts, which would see it. Returns what that source last gave."""
-    earlier = [job for job in _readers(node) if _is_of(job, task) and job.attempt != task["attempt"]]
+def begin_change(node: NodeFolder, task: dict[str, Any], turn: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `jobs` that still run here or else, once the change has begun, what this source gave
+    `earlier` in the run and where a copy of that is `shelved`."""
+    readers = _readers(node)
+    # The task's own earlier attempts would see the change too.
+    earlier = [job for job in readers if _is_of(job, task) and job.attempt != task["attempt"]]
     cancel(node, [job.path.name for job in earlier], leftovers=True)
+    if jobs := [job.path.name for job in readers if not _is_of(job, task)]:
+        return {"jobs": jobs}
+    version = current(node)
+    if version and version["source"] != turn["source"] and not version.get("is_git"):
+        _shelve(node, version)
     with workspaces.changing(node) as record:
         record.update(version=None, refreshing=turn["refreshes"], outranked=[])
-        return record.get("sent", {}).get(turn["source"])
+        sent = record.get("sent", {}).get(turn["source"])
+    shelved = str(_shelf(node, sent)) if sent and _shelf(node, sent).exists() else None
+    return {"jobs": [], "earlier": sent, "shelved": shelved}
 
 
 def note(node: NodeFolder, task: dict[str, Any], version: dict[str, Any], keep: bool) -> list[str]:
@@ -86,6 +99,30 @@ def note(node: NodeFolder, task: dict[str, Any], version: dict[str, Any], keep: 
 def release(node: NodeFolder, work: str) -> None:
     with workspaces.changing(node) as record:
         record.get("reserved", {}).pop(work, None)
+
+
+def read_shelved(_: NodeFolder, path: str) -> manifest.Manifest:
+    return manifest.scan(path, follow=False)
+
+
+def _shelve(node: NodeFolder, version: dict[str, Any]) -> None:
+    """Copy the code aside, as setup left it, for any task of the run that needs it back."""
+    shelf = _shelf(node, version)
+    draft = shelf.with_suffix(".draft")
+    for folder in (draft, shelf):
+        files.remove_tree(folder)
+    draft.mkdir(parents=True)
+    for path, (_, *dates) in mirror.placed(str(node.section("mirrors") / "workdir")).items():
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            if dates:
+                shutil.copy2(node.workdir / path, draft / path, follow_symlinks=False)
+            else:
+                (draft / path).mkdir()
+    draft.rename(shelf)
+
+
+def _shelf(node: NodeFolder, version: dict[str, Any]) -> Path:
+    return node.workspace_path / "shelved" / version["digest"]
 
 
 def _readers(node: NodeFolder) -> list[Job]:

@@ -65,7 +65,7 @@ def take(node: NodeFolder, run: str, workspace: str, visits: int | None) -> str 
             node.workdir.mkdir(parents=True, exist_ok=True)
             for job in in_workspace(node):
                 (job.path / "displaced").touch()
-            for section in ("marks", "uploads"):
+            for section in ("marks", "uploads", "shelved"):
                 files.remove_tree(node.workspace_path / section)
             visited = record.get("visits", 0) + 1
             record.clear()

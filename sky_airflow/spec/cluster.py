@@ -78,7 +78,7 @@ class Node(Record):
     stopped_at: float | None = None
     #: It holds the only copy of an output, so it never expires.
     keep: bool = False
-    #: What is known of its disk while it is off: one of the marks above, or that of the only job.
+    #: What is known of its disk while it is off: one of the marks above, or one that recovery goes by.
     holds: str = UNCHECKED
     #: Why the cloud took the machine, if only its disk is left.
     lost: str | None = None

@@ -112,6 +112,37 @@ def test_jobs_that_start_together_each_read_their_own_code_on_every_rank(trio, t
     assert [outcome["exit_code"] for outcome in asyncio.run(sweep())] == [0] * 4
 
 
+def test_a_rank_that_outlasts_the_head_keeps_its_code_too(trio, tmp_path):
+    async def scenario():
+        first, second = (write(tmp_path / name, {"version": name}) for name in "ab")
+        script = (
+            f"[ $SKYPILOT_NODE_RANK = 2 ] || exit 0; sleep 0.5; touch {tmp_path}/on; sleep 1; grep a version"
+        )
+        running = asyncio.ensure_future(trio.running(script, workdir=first))
+        await asyncio.to_thread(wait_until, (tmp_path / "on").exists)
+        return await asyncio.gather(running, trio.running("grep b version", workdir=second))
+
+    assert [outcome["exit_code"] for outcome in asyncio.run(scenario())] == [0, 0]
+
+
+def test_code_that_other_code_replaced_comes_back_as_it_was_after_setup(trio, tmp_path):
+    first, second = (write(tmp_path / name, {"version": name, f"only/{name}": ""}) for name in "ab")
+    trio.set_up("echo -n ' patched' >> version", workdir=first)
+    assert trio.run(READ, workdir=second)["result"] == "b"
+    write(first, {"version": "edited"})
+    assert trio.run(f"[ $(ls only) = a ] && {READ}", workdir=first)["result"] == "a patched"
+
+
+def test_a_reservation_lapses_with_its_task(local, scheduler, tmp_path):
+    attempt = task(local, "run", scheduler)
+    local.run("true", attempt)
+    doer = {"work": "dead", "attempt": "1", "owner": attempt.owner, "clearing": None, "resend": False}
+    assert local.ask("versions.reserve", task=doer, source="any", finished=[])[0]["turn"] == "send"
+    scheduler.is_under_way = lambda owner: False
+    code = write(tmp_path / "code", {"version": "1"})
+    assert local.run(READ, task(local, "run", scheduler), workdir=code)["result"] == "1"
+
+
 @pytest.mark.parametrize("place", ["trio", "remote"])
 def test_runs_that_overlap_get_a_folder_each_and_later_ones_reuse_them(request, place, scheduler, tmp_path):
     driver = request.getfixturevalue(place)

@@ -18,7 +18,7 @@ from sky_airflow.runner import outputs, saving
 from sky_airflow.runner.node import NodeFolder
 from sky_airflow.spec.address import Address
 from sky_airflow.spec.errors import InputError, JobFailed, SkyError
-from tests.rig.folders import contents
+from tests.rig.folders import contents, write
 
 SAVE = {"sync": "save", "task": "save", "item": -1, "items": 1}
 MAKE = "mkdir -p model; echo -n w > model/w"
@@ -168,6 +168,25 @@ def test_every_node_counts_unless_the_others_are_given_up(trio, tmp_path):
     trio.run(script, outputs=model(all_nodes=False))
     trio.sync("model", tmp_path / "head", all_nodes=False, declared_as=SAVE)
     assert trio.tear_down()["removed"] == 3
+
+
+@pytest.mark.parametrize(
+    ("script", "more"), [("true", {}), ("echo -n mine > rank-1/log", {"rank-0/rank-1/log": b"mine"})]
+)
+def test_a_job_may_start_from_an_earlier_save_of_several_ranks(trio, tmp_path, script, more):
+    trio.sync(write(tmp_path / "current", {"log": "old", "rank-1/log": "old"}), "model")
+    time.sleep(0.05)
+    trio.run(f"cd model; echo -n $((SKYPILOT_NODE_RANK == 1)) > log; {script}", outputs=model())
+    trio.sync("model", tmp_path / "current")
+    assert contents(tmp_path / "current") == {"log": b"0", "rank-1/log": b"1", **more}
+    assert trio.tear_down()["removed"] == 3
+
+
+def test_a_link_whose_target_the_glob_leaves_out_is_saved_as_its_content(local, tmp_path):
+    local.run("mkdir m; echo -n w > m/e3.bin; ln -s e3.bin m/best.pt", outputs=model("m/*.pt"))
+    local.sync("m/*.pt", tmp_path / "out")
+    assert local.tear_down()["removed"] == 1
+    assert contents(tmp_path / "out") == {"best.pt": b"w"}
 
 
 def test_a_failed_jobs_files_are_kept_until_the_date_that_the_notice_gives(local):

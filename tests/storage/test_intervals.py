@@ -11,7 +11,7 @@ from sky_airflow import Storage
 from sky_airflow.lifecycle import grants, nodes
 from sky_airflow.lifecycle.sync import bucket_of
 from sky_airflow.spec.errors import InputError, JobFailed, SkyError
-from tests.rig.folders import contents
+from tests.rig.folders import contents, write
 from tests.rig.site import Driver
 from tests.rig.waiting import wait_until
 
@@ -133,6 +133,69 @@ def test_half_a_save_never_replaces_a_whole_one(site, one, s3, ending):
     assert restored(site, f"s3://{bucket}", series) == [whole]
 
 
+def test_a_worker_that_dies_under_its_launcher_leaves_the_whole_checkpoint(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}")
+    job(one, "mkdir ckpt; echo -n whole > ckpt/w")
+    with pytest.raises(JobFailed, match="exit code 1"):
+        job(one, "bash -c 'exec > ckpt/w; echo -n ha; sleep 1.5; kill -9 $$'; sleep 3; exit 1")
+    assert (s3.objects(bucket), one.tear_down()["kept"]) == ({"w": b"whole"}, 1)
+
+
+def test_redirected_output_is_no_unfinished_save(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}", interval_s=600)
+    with pytest.raises(JobFailed):
+        job(one, "mkdir ckpt; echo -n 1 > ckpt/w; (echo line; sleep 1.5; false) > ckpt/output 2> ckpt/errors")
+    assert s3.objects(bucket) == {"w": b"1", "output": b"line\n", "errors": b""}
+
+
+def test_a_job_beside_it_neither_stops_the_restore_nor_uploads_before_it(site, one, s3):
+    bucket = s3.new_bucket()
+    series = arm(one, f"s3://{bucket}")
+    job(one, "mkdir ckpt; echo -n 500 > ckpt/w")
+    with Driver(site, name="fresh") as fresh:
+        job(fresh, "mkdir ckpt; echo -n 0 > ckpt/w; sleep 600", detach=True)
+        arm(fresh, f"s3://{bucket}", **series)
+        armed, fresh.armed = fresh.armed, {}
+        job(fresh, "sleep 2.5", detach=True)
+        time.sleep(3)
+        fresh.armed = armed
+        job(fresh, "[ $(cat ckpt/w) = 500 ]")
+    assert s3.objects(bucket) == {"w": b"500"}
+
+
+def test_clearing_a_sweep_keeps_the_progress_of_the_item_that_failed(site, one, s3):
+    bucket = s3.new_bucket()
+    series = arm(one, f"s3://{bucket}")
+    job(one, "mkdir ckpt; echo -n done > ckpt/0", work="item0")
+    with pytest.raises(JobFailed):
+        job(one, "echo -n 500 > ckpt/1; false", work="item1")
+    assert restored(site, f"s3://{bucket}", series, work="item0")[0]["1"] == b"500"
+
+
+def test_a_restore_leaves_todays_code_and_setup_alone(site, s3, tmp_path):
+    bucket, series = s3.new_bucket(), {}
+    for version, resumed in ("1", ""), ("2", "x"):
+        with Driver(site) as driver:
+            code = write(tmp_path / "code", {"version": version, f"new{version}": ""})
+            driver.set_up(f"echo {version} > env{version}", driver.attempt(owner=RUN), workdir=code)
+            series = arm(driver, f"s3://{bucket}", source=".", **series)
+            checks = (
+                f'[ $(cat version) = {version} -a "$(cat w)" = "{resumed}" ] && ls new{version} env{version}'
+            )
+            job(driver, f"{checks} && echo -n x >> w")
+    assert s3.objects(bucket)["w"] == b"xx"
+
+
+def test_a_source_that_jobs_cannot_know_is_known_to_every_rank(pair, s3):
+    arm(pair, f"s3://{s3.new_bucket()}", interval_s=600)
+    (output,) = pair.armed.pop("d/1").values()
+    unknown = output.model_copy(update={"path": None, "exact": False})
+    job(pair, "mkdir ckpt; touch ckpt/w stray; sleep $SKYPILOT_NODE_RANK", outputs=[unknown])
+    assert pair.tear_down()["removed"] == 2
+
+
 def test_what_a_job_saves_when_it_is_told_to_stop_is_uploaded(one, s3):
     bucket = s3.new_bucket()
     arm(one, f"s3://{bucket}", interval_s=600)
@@ -152,6 +215,15 @@ def test_logs_and_files_that_never_settle_hold_no_checkpoint_back(one, s3):
     job(one, script, detach=True)
     wait_until(lambda: s3.objects(bucket).keys() >= {"w", "notes", "events.out.tfevents.1", "progress"}, 30)
     assert s3.objects(bucket)["notes"].startswith(b"1\n2\n")
+
+
+def test_an_endless_stream_of_files_and_an_open_database_are_uploaded_too(one, s3):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}")
+    script = r"""mkdir ckpt; cd ckpt; exec 3<> database; printf '\0' >&3
+        for n in $(seq 6000); do printf '\0' > part$n; sleep 0.2; done"""
+    job(one, script, detach=True)
+    wait_until(lambda: s3.objects(bucket).keys() >= {"database", "part1", "part20"}, 40)
 
 
 def test_ranks_come_back_at_one_step_and_each_gets_every_shard(site, pair, s3):
