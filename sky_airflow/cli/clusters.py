@@ -54,12 +54,13 @@ async def fetch(
     """Copy what a kept cluster holds, so that it can be removed.
 
     DESTINATION is a folder on this machine or a bucket's address. By default it is a new folder here.
+    Unless it is empty, the files go into a new folder inside it.
     """
     from sky_airflow.lifecycle import fetch
     from sky_airflow.spec import address
 
     members = await deployment.cluster(cluster)
-    destination = destination or f"{members[0].cluster_id}-{time.strftime('%Y%m%d-%H%M%S')}"
+    destination = destination or fetch.new_folder(members)
     written = destination if re.match(r"(?i)\w+://|(s3|gs|file):/", destination) else f"file://{destination}"
     click.echo(
         await fetch.fetch(deployment.site, members, address.parse(written, "DESTINATION", Path.cwd()), paths)
@@ -107,7 +108,7 @@ def _show(clusters: "list[tuple[list[Node], str | None]]", as_json: bool) -> Non
             [
                 [
                     row["name"],
-                    row["state"] + ", kept" * row["keep"],
+                    row["state"] + ", kept" * bool(row["keep"] or row["notice"]),
                     row["infra"],
                     row["hardware"],
                     humanize.naturaldelta(time.time() - row["created"]),

@@ -2,14 +2,16 @@
 
 import itertools
 import logging
+import os
 import posixpath
 import re
 import uuid
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from sky_airflow.clouds.site import Site
-from sky_airflow.lifecycle import disposal, nodes, notices, proof, saves
+from sky_airflow.lifecycle import buckets, disposal, nodes, notices, proof, saves
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.proof import Claim
 from sky_airflow.spec.address import Address, absolute
@@ -35,18 +37,25 @@ async def fetch(site: Site, members: Sequence[Node], destination: Address, paths
     awake = await disposal.wake(attempt, used) if nodes.can_power_off(site, members) else used
     holds, notice = PRECIOUS if was_precious else UNCHECKED, None
     try:
+        cluster = Cluster(request=Request(id=awake[0].cluster_id, hardware=()), nodes=tuple(awake))
+        if await _is_occupied(attempt, cluster, destination):
+            destination = destination.joined(new_folder(members))
         claims = [claim for claim in (await proof.judge(attempt, awake)).held if not claim.is_live]
-        copied = await _copy_all(attempt, awake, claims, destination, paths)
-        if verdict := await (disposal.close if was_off else proof.judge)(attempt, awake):
-            notice = notices.kept(site, members, verdict)
-            raise SkyError(f"{notice}\n{_why_still_kept(site, members, verdict.held)}".strip())
+        copied = await _copy_all(attempt, cluster, claims, destination, paths)
+        verdict = await (disposal.close if was_off else proof.judge)(attempt, awake)
+        if left := verdict.only(lambda claim: not claim.is_live):
+            notice = notices.kept(site, members, left)
+            raise SkyError(f"{notice}\n{_why_still_kept(site, members, left.held)}".strip())
+        name = f"Cluster {cluster.nodes[0].cluster_name or cluster.id}"
         if any("since" in place for place in copied):  # Only a person can tell if a search found the model.
             holds = PRECIOUS
-            news = f"What its jobs wrote is in {destination}. If the model is not there, try --path."
+            news = f"{name}: what its jobs wrote is in {destination}. If the model is not there, try --path."
         elif copied:
-            holds, news = EXPIRING if claims else holds, f"What it held is in {destination}."
+            holds, news = EXPIRING if claims else holds, f"{name}: what it held is in {destination}."
         else:
-            news = "It holds no unsaved output. To copy something else, name it with --path."
+            news = f"{name} holds no unsaved output. To copy something else, name it with --path."
+        if verdict:
+            return f"{news} A job is still running there, and its outputs were left to it."
         notice = f"{news} To remove the cluster: {notices.command(site, members, 'down')}"
         return notice
     finally:
@@ -54,15 +63,28 @@ async def fetch(site: Site, members: Sequence[Node], destination: Address, paths
             await disposal.stop(site, members, holds, notice)
 
 
+def new_folder(members: Sequence[Node]) -> str:
+    return f"{members[0].cluster_id}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+
+
+async def _is_occupied(attempt: Attempt, cluster: Cluster, destination: Address) -> bool:
+    """What is there may be the only copy of an earlier rescue."""
+    if not destination.bucket:
+        return os.path.isdir(destination.path) and bool(os.listdir(destination.path))
+    head, grant_id = cluster.with_nodes(cluster.nodes[:1]), "fetch-destination"
+    (link,) = await buckets.equip(attempt, head, grant_id, destination, write=True, run=attempt.run)
+    newest = await link.ask("uploads.newest_object", place=buckets.place(destination, grant_id))
+    await link.ask("access.withdraw", grant_id=grant_id)
+    return bool(newest)
+
+
 async def _copy_all(
-    attempt: Attempt, awake: list[Node], claims: list[Claim], destination: Address, paths: Sequence[str]
+    attempt: Attempt, cluster: Cluster, claims: list[Claim], destination: Address, paths: Sequence[str]
 ) -> list[Place]:
-    """Returns the places that had files."""
-    cluster = Cluster(request=Request(id=awake[0].cluster_id, hardware=()), nodes=tuple(awake))
-    workspaces, named = (
-        sorted({claim["workspace"] for claim in claims} or {""}),
-        [{"path": path} for path in paths],
-    )
+    """Returns the places that had files. With nothing else to copy, those of an earlier fetch go again."""
+    site, named = attempt.site, [{"path": path} for path in paths]
+    (again,) = [{}] if claims or paths else await nodes.ask_all(site, cluster.nodes[:1], "outputs.fetched")
+    workspaces = sorted({claim["workspace"] for claim in claims} or again or {""})
     copied, found = list[Place](), set()
     for workspace in workspaces:
         there = cluster.in_workspace(workspace)
@@ -72,15 +94,18 @@ async def _copy_all(
             for claim in claims
             if claim["workspace"] == workspace
         }
-        for place in _distinct([*named, *itertools.chain(*wanted.values())]):
-            if await _copy(there, attempt.site, place, folder, must_exist=place in named):
+        for place in _distinct([*named, *again.get(workspace, []), *itertools.chain(*wanted.values())]):
+            if await _copy(there, site, place, folder, must_exist=place in named):
+                await nodes.ask_all(site, there.nodes[:1], "outputs.note_fetched", place=place)
                 copied.append(place)
                 found |= {
                     key for key, own in wanted.items() if place in named or _key(place) in map(_key, own)
                 }
     # The files themselves still have to match, in case one changed meanwhile.
-    held = (await proof.judge(attempt, awake)).held
-    await proof.release(attempt, awake, [claim for claim in held if claim.key in found and not claim.unsaved])
+    held = (await proof.judge(attempt, cluster.nodes)).held
+    await proof.release(
+        attempt, cluster.nodes, [claim for claim in held if claim.key in found and not claim.unsaved]
+    )
     return copied
 
 
@@ -126,8 +151,6 @@ def _key(place: Place) -> str:
 
 
 def _why_still_kept(site: Site, members: Sequence[Node], held: Sequence[Claim]) -> str:
-    if any(claim.is_live for claim in held):
-        return "A job is still running. Fetch again once it has ended."
     if any(claim.unsaved for claim in held):
         return "Some files changed during the copy, or could not be read."
     if not held:

@@ -112,8 +112,8 @@ async def conclude(
         is_owed = output.interval and output.expected and not output.optional
         if is_empty and is_owed and not await _may_still_be_written(attempt, cluster, later_jobs):
             raise InputError(
-                f"The job succeeded, but no file has appeared at {output.path}, which {output.task} uploads. "
-                + IF_OPTIONAL
+                f"The job succeeded, but no new file has appeared at {output.path}, "
+                f"which the task {output.task!r} uploads. {IF_OPTIONAL}"
             )
     return sorted(_listed(reports, "addresses"))
 

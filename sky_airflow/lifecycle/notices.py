@@ -66,11 +66,11 @@ def command(site: Site, members: Sequence[Node], verb: str) -> str:
 def _lines(claim: Claim) -> Iterator[str]:
     for node, place in claim.unsaved:
         what = f"What the job wrote in {place['where']}" if "since" in place else place["where"]
-        yield f"{what} on node {node.rank} ({node.machine_id or node.host}), for the task {claim['task']}."
+        yield f"{what} on node {node.rank} ({node.machine_id or node.host}), for the task {claim['task']!r}."
     if not claim.unsaved:
         sought = ", ".join(claim["sought"]) or "its source"
         job = claim["owner"].get("task_id") or claim["job"]
-        yield f"Whatever {job} made, since the task {claim['task']} has saved nothing from {sought}."
+        yield f"Whatever {job!r} made, since the task {claim['task']!r} has saved nothing new from {sought}."
 
 
 def _expiry_text(expiry: float) -> str:

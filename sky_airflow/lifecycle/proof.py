@@ -54,10 +54,12 @@ class Claim:
     def is_unaccounted_for(self) -> bool:
         """No save has found it since its job succeeded, so it may lie under another name."""
         rows = [row for _, row in self.rows]
+        with_files = [row for row in rows if row["places"]]
+        is_left_over = bool(with_files) and all(row["left_over"] for row in with_files)
         return (
             self.succeeded
             and any(row["expected"] for row in rows)
-            and not any(row["confirmed"] for row in rows)
+            and (is_left_over or not any(row["confirmed"] for row in rows))
         )
 
     def expiry(self, reap_after: float) -> float | None:

@@ -9,16 +9,19 @@ from sky_airflow.lifecycle import buckets, nodes
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.worker_copy import has_files, nothing_at, until_stable
-from sky_airflow.runner.manifest import Manifest, of_kind, parents_of
+from sky_airflow.runner.manifest import IF_OPTIONAL, Manifest, of_kind, parents_of
 from sky_airflow.runner.merging import merge, rank_folder
 from sky_airflow.spec.address import Address
 from sky_airflow.spec.cluster import Cluster
+from sky_airflow.spec.errors import InputError
 from sky_airflow.spec.sync import Moved, Sync
 from sky_airflow.transport.copy import Place, copy
 from sky_airflow.transport.threads import together
 
 #: What `saving.look` returns.
 Seen = dict[str, Any]
+
+_MEND = "If the source is wrong, correct it and clear this task."
 
 
 @dataclass(frozen=True)
@@ -127,8 +130,16 @@ def _shares(cluster: Cluster, wish: Sync, seen: list[Seen], is_folder: bool) -> 
     absent = [str(node.rank) for node, own in zip(cluster.nodes, seen, strict=True) if not own["exists"]]
     if not any(has_files(own["manifest"]) for own in seen):
         is_glob = any("glob" in (own["patterns"] or {}) for own in seen)
-        nothing_at(wish, len(absent) < len(seen), "the nodes", is_glob)
+        advice = " ".join(filter(None, (seen[0]["nearby"], _MEND)))
+        nothing_at(wish, len(absent) < len(seen), "the nodes", is_glob, advice)
         return []
+    writers = [own["left_by"] for own in seen if has_files(own["manifest"])]
+    if all(writers) and wish.declared_as and not wish.missing_ok:
+        raise InputError(
+            f"{wish.source.path} holds only what the task {writers[0]!r} wrote in an earlier run, so nothing "
+            f"was copied. Check that {writers[0]} >> {wish.declared_as['task']}, and that the job writes "
+            f"there. {_MEND} {IF_OPTIONAL}"
+        )
     if wish.all_nodes and absent:
         nothing_at(wish, False, f"rank {', '.join(absent)}")
     ranks = [node.rank for node in cluster.nodes]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ class Code:
     origin: Path | Mapping[str, Any]
     #: What an earlier task of this run got from there.
     earlier: Version | None = None
+    #: Those of the task that it was borrowed from, which may hold a repository's login.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, version: Version) -> "Code":
@@ -102,7 +104,8 @@ async def _check_out(
 ) -> Version:
     url, ref = code.url_and_ref
     requests = [{"url": url, "ref": commit or ref, "fetch_only": fetch_only}] * len(cluster.nodes)
-    job = Job("fetch" if fetch_only else "checkout", secrets=secrets, module="checkout", requests=requests)
+    kind = "fetch" if fetch_only else "checkout"
+    job = Job(kind, secrets={**secrets, **code.secrets}, module="checkout", requests=requests)
     commits = {state["result"]["commit"] for state in (await run_job(attempt, cluster, job)).states}
     if len(commits) > 1:
         raise SourceChanged("The ref moved while the nodes were fetching it.")

@@ -34,16 +34,20 @@ def has_files(manifest: Manifest) -> bool:
     return any(entry[0] != "dir" for entry in manifest.values())
 
 
-def nothing_at(wish: Sync, exists: bool, where: str = "", is_glob: bool = False) -> list[Moved]:
-    if wish.missing_ok:
-        return [{"files": 0, "sent_files": 0, "sent_bytes": 0}]
+def nothing_at(
+    wish: Sync, exists: bool, where: str = "", is_glob: bool = False, advice: str = ""
+) -> list[Moved]:
     what = (
         "does not exist" if not exists else "matches no file" if wish.patterns or is_glob else "has no files"
     )
     source = wish.source.path + "".join(wish.glob).lstrip("/")
-    raise InputError(
-        f"{source} {what} on {where or os.uname().nodename}. Nothing was copied or deleted. {IF_OPTIONAL}"
-    )
+    finding = f"{source} {what} on {where or os.uname().nodename}."
+    if not wish.missing_ok:
+        raise InputError(
+            " ".join(filter(None, (finding, "Nothing was copied or deleted.", advice, IF_OPTIONAL)))
+        )
+    log.info("%s It is optional.", finding)
+    return [{"files": 0, "sent_files": 0, "sent_bytes": 0}]
 
 
 async def until_stable(action: Callable[[], Awaitable[Result]]) -> Result:

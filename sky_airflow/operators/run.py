@@ -1,17 +1,20 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sky_airflow.operators import assets
 from sky_airflow.operators.on_cluster import DEFAULT_RECOVERIES, OnCluster, code_of, recovering
-from sky_airflow.operators.outputs import later_jobs, outputs_of
+from sky_airflow.operators.outputs import argument, later_jobs, outputs_of
+from sky_airflow.operators.wiring import companions, may_have
 from sky_airflow.spec import units
 from sky_airflow.spec.scripts import Command, split_secrets, variables
 
 if TYPE_CHECKING:
     from sky_airflow.lifecycle.attempt import Attempt
     from sky_airflow.lifecycle.history import EarlierJob, History
+    from sky_airflow.lifecycle.workdir import Code
     from sky_airflow.operators.turn import TaskAttempt
     from sky_airflow.spec.cluster import Cluster
 
@@ -80,11 +83,26 @@ class RunOperator(OnCluster):
         )
 
         async def act(part: "Attempt", cluster: "Cluster", history: "History") -> dict[str, Any]:
-            return await run(part, cluster, replace(wish, code=history.code_for(wish.code)))
+            code = history.code_for(wish.code) or self._code_of_setup_beside(attempt, context)
+            return await run(part, cluster, replace(wish, code=code))
 
         outcome = await self.on_cluster(attempt, context, act, recovering(self.max_recoveries))
         assets.emit(self, context, attempt.report.pop("uploaded"), outcome["result"])
         return outcome
+
+    def _code_of_setup_beside(self, attempt: "TaskAttempt", context: Any) -> "Code | None":
+        """With no `setup >> job`, the job may start first, on whatever an earlier run has left."""
+        task: Any = self.dag.get_task(self.task_id)
+        ordered = task.get_flat_relative_ids(upstream=True) | task.get_flat_relative_ids(upstream=False)
+        senders = [other for other in companions(task) if may_have(other, "workdir")]
+        if len(senders) != 1 or senders[0].task_id in ordered or senders[0].operator_class.is_job:
+            return None
+        (setup,) = senders
+        code = code_of(setup, argument(setup, "workdir", context))
+        if not code or isinstance(code.origin, Path):
+            return code
+        inline = getattr(setup, "inline_secrets", {})
+        return replace(code, secrets=attempt.site.secrets(argument(setup, "secrets", context), inline))
 
     @classmethod
     def recall(cls, task: Any, record: dict[str, Any], context: Any) -> "EarlierJob":

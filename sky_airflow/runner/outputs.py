@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import activity, contents, files, saving
+from . import activity, contents, files, leftovers, saving, workspaces
 from .contents import TICK_S
 from .job import FINAL_STATES, Job
 from .jobs import every_job
@@ -39,6 +39,17 @@ def release(node: NodeFolder, outputs: list[list[str]]) -> None:
         job = Job(node.section("jobs") / job_id)
         with contextlib.suppress(OSError):  # The job ran elsewhere, or the disk is full.
             files.save(job.path / "released.json", {"syncs": sorted({*_released(job), sync})})
+
+
+def note_fetched(node: NodeFolder, place: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError), workspaces.changing(node) as record:  # The disk may be full.
+        record["fetched"] = [*(each for each in record.get("fetched", []) if each != place), place]
+
+
+def fetched(node: NodeFolder) -> dict[str, list[dict[str, Any]]]:
+    """By workspace, the places that a person has fetched since its run took it."""
+    records = {each.workspace: workspaces.read(each) for each in workspaces.every_workspace(node)}
+    return {name: record["fetched"] for name, record in records.items() if record.get("fetched")}
 
 
 def surroundings(node: NodeFolder, path: str | None, since: float) -> list[dict[str, Any]]:
@@ -100,6 +111,7 @@ class _Evidence:
             "workspace": node.workspace,
             "expected": bool(expected) and not (output.get("optional") and is_known),
             "confirmed": confirmed or covered,
+            "left_over": bool(output.get("interval")) and _is_left_over(node, output, places),
             "sought": [source["path"] for source in sources if "since" not in source],
             "places": [place for place in places if place["files"] and (expected or "since" not in place)],
         }
@@ -153,6 +165,14 @@ class _Evidence:
             "saved_at": 0 if unsaved else min((row[2] for row in equal), default=saved_until),
             "awaits": sorted({row[3] for row in equal if row[3]}),
         }
+
+
+def _is_left_over(node: NodeFolder, output: dict[str, Any], places: list[dict[str, Any]]) -> bool:
+    """A plain save refuses such files by itself. A periodic one cannot tell before its job has ended."""
+    with contextlib.suppress(OSError):
+        found = (contents.files_at(place["where"], place["patterns"]) for place in places)
+        return all(leftovers.writer(node, output, *each) for each in found)
+    return False
 
 
 def _date_of_first_release(node: NodeFolder, source: dict[str, Any]) -> float:

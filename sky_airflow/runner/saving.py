@@ -5,13 +5,14 @@ Between those steps, a draft holds the files that were seen. Only `finish` count
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
 from pathlib import Path
 from typing import Any
 
-from . import activity, contents, files, manifest
+from . import activity, contents, files, leftovers, manifest
 from .jobs import in_workspace
 from .node import NodeFolder
 from .patterns import split_local_glob
@@ -42,7 +43,14 @@ def look(node: NodeFolder, token: str, place: dict[str, Any], task: dict[str, An
     files.save(_draft(node, token), {**seen, "entries": entries, "began": began})
     given = [name for name, is_own in contents.restored(node, folder, entries).items() if not is_own]
     given += _from_an_earlier_save(node, entries)
-    return {**seen, "manifest": described, "given": given, "exists": os.path.exists(root)}
+    return {
+        **seen,
+        "manifest": described,
+        "given": given,
+        "exists": os.path.exists(root),
+        "left_by": task and leftovers.writer(node, task, folder, entries),
+        "nearby": None if entries else _newest_near(root),
+    }
 
 
 def assign(node: NodeFolder, token: str, copies: list[dict[str, Any]]) -> None:
@@ -105,6 +113,15 @@ def _copy(node: NodeFolder, draft: dict[str, Any]) -> list[dict[str, int]]:
             )
         reading.result()
     return moves
+
+
+def _newest_near(root: str) -> str | None:
+    """What the closest folder that exists does hold, for someone who has misspelt a source."""
+    with contextlib.suppress(OSError):
+        folder = next(filter(Path.is_dir, [Path(root), *Path(root).parents]))
+        newest = sorted(folder.glob("[!.]*"), key=lambda path: -path.lstat().st_ctime_ns)[:8]
+        return f"The newest in {folder}: {', '.join(path.name for path in newest)}." if newest else None
+    return None
 
 
 def _from_an_earlier_save(node: NodeFolder, entries: Entries) -> list[str]:

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from . import contents, files, preemption, saving, snapshots, writers
+from . import contents, files, leftovers, preemption, saving, snapshots, writers
 from .interval import Interval, covering
 from .job import Job, boot_id
 from .log import say
@@ -81,13 +81,23 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
                 outcome["published"].append(interval.address)
         except Refusal as problem:
             problems.append(problem)
-        if interval.rank < interval.ranks and contents.has_files(interval.path, interval.patterns):
+        has_files = interval.rank < interval.ranks and contents.has_files(interval.path, interval.patterns)
+        if has_files:
             outcome["addresses"].append(interval.address)
-        elif not interval.state().get("appeared"):
+        if _is_left_over(interval) if has_files else not interval.state().get("appeared"):
             outcome["empty"].append(interval.save["task"])
+            if not (interval.rank or repeats):
+                say(f"No new file has appeared at {interval.save['path']}, for {interval.address}.")
     if problems:
         raise Refusal("\n".join(map(str, problems)), problems[0].kind)
     return outcome
+
+
+def _is_left_over(interval: Interval) -> bool:
+    with contextlib.suppress(PermissionError):  # The upload has reported that.
+        found = contents.files_at(interval.path, interval.patterns)
+        return bool(leftovers.writer(interval.node, interval.save, *found))
+    return False
 
 
 class _Uploader:

@@ -103,14 +103,63 @@ def test_a_save_that_finds_nothing_proves_nothing_and_fetch_finds_the_model(loca
     local.run(f"{MAKE}; mkdir empty ~/other; echo -n x > ~/other/x", outputs=model(source, patterns=patterns))
     with pytest.raises(InputError, match="missing_ok"):
         local.sync(source, tmp_path / "out", declared_as=SAVE, **options)
-    assert f"has saved nothing from {source}" in local.tear_down()["failure"]
+    assert f"has saved nothing new from {source}" in local.tear_down()["failure"]
     assert fetched(local, tmp_path / "fetched") == {"model/w": b"w", "home/other/x": b"x"}
     assert reap_all(local) == []
     assert local.tear_down()["removed"] == 1
 
 
-def test_a_corrected_source_is_enough(local, tmp_path):
+def test_fetching_again_copies_again_and_overwrites_nothing(local, tmp_path):
+    local.run(MAKE, outputs=model())
+    assert local.tear_down()["kept"] == 1
+    assert fetched(local, tmp_path / "rescue") == {"model/w": b"w"}
+    (tmp_path / "rescue/model/w").write_text("another cluster's")
+    both = fetched(local, tmp_path / "rescue")
+    assert both.pop("model/w") == b"another cluster's"
+    assert [(name.partition("/")[2], data) for name, data in both.items()] == [("model/w", b"w")]
+
+
+def test_fetching_leaves_a_running_jobs_outputs_to_it(local, tmp_path):
+    local.run(MAKE, outputs=model())
+    local.run("touch half; sleep 600", detach=True, outputs=model("half", sync="later"))
+    assert fetched(local, tmp_path / "fetched") == {"model/w": b"w"}
+
+
+@pytest.mark.parametrize(
+    ("script", "missing_ok", "saved"),
+    [
+        (None, False, None),
+        ("echo -n new > modle", False, None),
+        ("true", True, {"w": b"w"}),
+        (MAKE, False, {"w": b"w"}),
+        ("echo -n x > model/x", False, {"w": b"w", "x": b"x"}),
+    ],
+)
+def test_an_earlier_runs_model_does_not_pass_for_todays(local, tmp_path, script, missing_ok, saved):
+    def play(run, script, **options):
+        owner, key = {"dag_id": "d", "run_id": run, "task_id": "train"}, f"d/{run}/save"
+        if script:
+            local.run(script, local.attempt(owner=owner), outputs=model(sync=key, optional=missing_ok))
+        local.sync(
+            "model", tmp_path / run, local.attempt(owner=owner), declared_as={**SAVE, "sync": key}, **options
+        )
+        return contents(tmp_path / run)
+
+    play("1", MAKE)
+    time.sleep(0.05)
+    if saved:
+        assert play("2", script, missing_ok=missing_ok) == saved
+    else:
+        with pytest.raises(InputError, match=r"'train' wrote in an earlier run.*Check that train >> save"):
+            play("2", script)
+        assert not (tmp_path / "2").exists()
+    assert local.tear_down()["kept"] == bool(script and not saved)
+
+
+def test_a_misspelt_source_is_shown_what_is_there_and_correcting_it_is_enough(local, tmp_path):
     local.run(MAKE, outputs=model("modle"))
+    with pytest.raises(InputError, match=r"sky_workdir: model\. If the source is wrong, correct it"):
+        local.sync("modle", tmp_path / "out", declared_as=SAVE)
     local.sync("model", tmp_path / "out", declared_as=SAVE)
     assert local.tear_down()["removed"] == 1
 

@@ -30,8 +30,8 @@ def follow_advice(run, notice):
     return contents(run.marks / "fetched")
 
 
-def with_code(site, version, script=TRAIN, **conf):
-    run = site.trigger("own_code", script, **{**conf, "hold": ["provision", *conf.get("hold", [])]})
+def with_code(site, version, script=TRAIN, dag_id="own_code", **conf):
+    run = site.trigger(dag_id, script, **{**conf, "hold": ["provision", *conf.get("hold", [])]})
     write(run.marks / "code", {"version": version})
     run.release("go-provision")
     return run
@@ -105,3 +105,12 @@ def test_a_retry_runs_the_same_code_and_clearing_runs_todays_with_its_setup(site
     poll(lambda: contents(run.marks / "saved") == {"w": b"22"}, "today's model")
     assert run.wait() == "success"
     site.command("down", "edited")
+
+
+def test_a_job_that_starts_before_its_setup_runs_todays_code(site):
+    for version in "12":
+        run = with_code(site, version, 'cat version > "$MARKS/ran"', "job_beside_setup", hold=["setup"])
+        run.wait_for("job", "success")
+        run.release("go-setup")
+        assert (run.wait(), run.marked("ran")) == ("success", [version])
+    site.command("down", "beside")

@@ -9,7 +9,9 @@ import pytest
 
 from sky_airflow import Storage
 from sky_airflow.lifecycle import grants, nodes
+from sky_airflow.lifecycle.fetch import fetch
 from sky_airflow.lifecycle.sync import bucket_of
+from sky_airflow.spec import address
 from sky_airflow.spec.errors import InputError, JobFailed, SkyError
 from tests.rig.folders import contents, write
 from tests.rig.site import Driver
@@ -339,9 +341,34 @@ def test_a_failed_last_upload_keeps_the_disk_and_is_retried_without_the_job(one,
 def test_a_folder_that_never_gets_a_file_fails_the_last_job_and_keeps_the_disk(pair, s3, script):
     arm(pair, f"s3://{s3.new_bucket()}")
     job(pair, script, later_jobs=["train"])
-    with pytest.raises(InputError, match="no file has appeared at ckpt"):
+    with pytest.raises(InputError, match="no new file has appeared at ckpt"):
         job(pair, "true")
-    assert "has saved nothing from ckpt" in pair.tear_down()["failure"]
+    assert "has saved nothing new from ckpt" in pair.tear_down()["failure"]
+
+
+def test_an_earlier_runs_files_do_not_pass_for_a_folder_that_has_appeared(one, s3):
+    arm(one, f"s3://{s3.new_bucket()}")
+    job(one, "mkdir ckpt; echo old > ckpt/w")
+    arm(one, f"s3://{s3.new_bucket()}", NEXT_RUN)
+    with pytest.raises(InputError, match="no new file has appeared at ckpt"):
+        job(one, "echo new > elsewhere", NEXT_RUN)
+    assert "has saved nothing new from ckpt" in one.tear_down()["failure"]
+
+
+def test_a_failed_jobs_log_says_that_its_folder_never_appeared(one, s3, printed):
+    arm(one, f"s3://{s3.new_bucket()}")
+    with pytest.raises(JobFailed):
+        job(one, "mkdir cpkt; touch cpkt/w; false")
+    assert any("No new file has appeared at ckpt" in line for line in printed)
+
+
+def test_fetching_to_a_bucket_overwrites_nothing(one, s3):
+    bucket = s3.new_bucket()
+    for text in "ab":
+        one.run(f"echo -n {text} > w", outputs=[{"sync": text, "task": "save", "path": "w"}])
+        asyncio.run(fetch(one.site, one.cluster.nodes, address.parse(f"s3://{bucket}/rescue", "", Path())))
+    objects = s3.objects(bucket)
+    assert (objects.pop("rescue/w"), list(objects.values())) == (b"a", [b"b"])
 
 
 def test_an_optional_folder_may_stay_away(one, s3):

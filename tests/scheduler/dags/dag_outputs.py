@@ -40,3 +40,8 @@ with DAG("own_code"):
         task_id="setup", cluster=cluster, workdir=f"{MARKS}/code", command="cp version installed"
     )
     setup >> job(cluster, retries=1, pre_execute=interfere) >> save(cluster)
+
+with DAG("job_beside_setup"):
+    cluster = provision(cluster_name="beside")
+    SetupOperator(task_id="setup", cluster=cluster, workdir=f"{MARKS}/code", pre_execute=interfere)
+    job(cluster)
