@@ -1,6 +1,8 @@
 """Following the task logs of an Airflow on this disk."""
 
+import contextlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +24,8 @@ class TaskLogs:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._offsets: dict[Path, int] = {}
+        #: By inode, since a trigger's log is renamed when its task defers again.
+        self._offsets: dict[int, int] = {}
 
     def new_lines(self) -> list[Line]:
         lines = [
@@ -34,10 +37,11 @@ class TaskLogs:
         return sorted(lines, key=lambda line: line.timestamp)
 
     def _new_records(self, file: Path) -> Iterator[dict[str, Any]]:
-        with file.open("rb") as stream:
-            stream.seek(self._offsets.get(file, 0))
+        with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+            inode = os.fstat(stream.fileno()).st_ino
+            stream.seek(self._offsets.get(inode, 0))
             while (raw := stream.readline()).endswith(b"\n"):  # Anything else is still being written.
-                self._offsets[file] = stream.tell()
+                self._offsets[inode] = stream.tell()
                 yield json.loads(raw)
 
 

@@ -19,6 +19,7 @@ from airflow.sdk.exceptions import (
 )
 
 from sky_airflow.lifecycle.attempt import Attempt, Wait, new_attempt_id
+from sky_airflow.operators import trigger_logs
 from sky_airflow.operators.dag_runs import DagRuns
 from sky_airflow.operators.links import RunLink
 from sky_airflow.operators.site import AirflowSite
@@ -88,6 +89,8 @@ class Turn:
             self._summarise(attempt)
             return value
         except _Suspend as suspension:
+            if answer:
+                trigger_logs.set_aside(self.context)
             saved = {key: getattr(attempt, key) for key in ("id", "deadline", "clearing", "done")}
             trigger = SkyTrigger.taking_over(suspension.wait, attempt.site)
             self.phase.defer(

@@ -60,6 +60,7 @@ class Deployment(EmbeddedAirflow):
         services = {
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"postgresql+psycopg://{postgres.address}",
             "AIRFLOW__CELERY__RESULT_BACKEND": f"db+postgresql+psycopg://{postgres.address}",
+            "AIRFLOW__LOGGING__BASE_LOG_FOLDER": str(folder / "logs"),
             "AIRFLOW__CELERY__BROKER_URL": f"redis://127.0.0.1:{redis.port}/0",
         }
         super().__init__(folder, HERE / "dags", SETTINGS | services)

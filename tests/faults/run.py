@@ -136,11 +136,6 @@ class Run(DagRun):
     def wait(self):
         return patiently(lambda: (state := self.state()) in FINISHED and state, "the run to end")
 
-    def log_files(self, task_id="*"):
-        """From the home folders of all workers and triggerers, living and dead."""
-        pattern = f"*/logs/dag_id={self.dag_id}/run_id={self.run_id}/task_id={task_id}/**/*.log"
-        return sorted(self.airflow.home.glob(pattern))
-
     def marked(self, name):
         file = self.marks / name
         return file.read_text().splitlines() if file.exists() else []

@@ -107,5 +107,8 @@ class DagRun:
 
     def _log_records(self, task_id):
         # The last line may be half written.
-        lines = [line for file in self.log_files(task_id) for line in file.read_text().split("\n")[:-1]]
+        try:
+            lines = [line for file in self.log_files(task_id) for line in file.read_text().split("\n")[:-1]]
+        except FileNotFoundError:  # A trigger's log has just been set aside.
+            return self._log_records(task_id)
         return sorted(map(json.loads, lines), key=lambda record: record.get("timestamp", ""))

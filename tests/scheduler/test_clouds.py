@@ -57,15 +57,19 @@ def test_a_two_node_job_that_loses_a_node_finishes_from_its_checkpoint_on_its_fi
     script = """
     test -e train.sh || exit 1
     [ -e ckpt/step ] && exec sh -c 'cat ckpt/step installed | paste -s >> "$MARKS/resumed"'
-    mkdir ckpt; echo 3 > ckpt/step; sleep 600
+    mkdir ckpt; echo 3 > ckpt/step; until [ -e "$MARKS/go" ]; do sleep 0.2; done; echo Before it; sleep 600
     """
     run = site.trigger("spot_pair", script, bucket=bucket)
     poll(lambda: s3.objects(bucket) == {"step": b"3\n"}, "a checkpoint")
     run.wait_for("job", "deferred")
+    run.release()
+    poll(lambda: "[rank 1] Before it" in run.log("job"), "the triggerer to log a line")
     fake.preempt(run.machines()[1])
 
     run.assert_ends("success")
     assert run.tasks()["job"]["try_number"] == 1
+    shown = site.airflow.api("GET", f"/dags/spot_pair/dagRuns/{run.run_id}/taskInstances/job/logs/1")
+    assert str(shown).count("[rank 1] Before it") == 1
     assert sorted(run.marked("resumed")) == [
         f"3\t{rank} {run.run_id} {s3.secret_access_key}" for rank in (0, 1)
     ]
