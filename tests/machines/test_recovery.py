@@ -1,6 +1,7 @@
 """Machines that are taken away."""
 
 import contextlib
+import os
 import threading
 import time
 
@@ -116,6 +117,22 @@ def test_the_checkpoint_lands_on_top_of_the_base_weights_on_every_rank(
             f"[rank {n}] began at 500" for n in (0, 1)
         ]
         assert s3.objects(bucket) == {"w": b"500\n"}
+
+
+@pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="FUSE is not available")
+@pytest.mark.parametrize("fake", ["aws"], indirect=True)
+def test_a_mount_is_no_reason_to_start_a_preempted_disk(fake, site, s3, bucket):
+    with spot(site, "aws") as driver:
+        driver.sync(f"s3://{bucket}", "out", mode="MOUNT")
+        first = fake.instances()[0]
+
+        def preempt():
+            wait_until(lambda: "begun" in s3.objects(bucket), 60)
+            fake.preempt(first)
+
+        with meanwhile(preempt):
+            driver.run("[ -e out/begun ] || { echo > out/begun; sleep 600; }")
+        assert [instance.spot for instance in fake.history.values()] == [True, True]
 
 
 @pytest.mark.parametrize("fake", ["aws"], indirect=True)

@@ -32,6 +32,12 @@ def test_data_comes_in_and_checkpoints_and_the_model_go_out(site):
     assert s3.secret_access_key not in run.log("*") + str(run.xcom("checkpoints"))
 
 
+def test_each_item_of_a_sweep_answers_for_its_own_checkpoints(site):
+    bucket = site.stores["s3"].new_bucket()
+    site.trigger("sweep_with_checkpoints", s3=bucket).assert_ends("success")
+    assert site.stores["s3"].objects(bucket) == {"a/w": b"a", "b/w": b"b"}
+
+
 def test_a_sync_outlives_its_worker(site):
     s3, noise = site.stores["s3"], random.Random(4)
     bucket, files = s3.new_bucket(), {f"f{number}": noise.randbytes(200_000) for number in range(100)}

@@ -3,7 +3,7 @@
 from airflow.sdk import DAG
 from common import INFRAS, MARKS, job, provision, teardown
 
-from sky_airflow import Storage, StorageSyncOperator
+from sky_airflow import RunOperator, Storage, StorageSyncOperator
 
 S3, GS = "{{ dag_run.conf.s3 }}", "{{ dag_run.conf.gs }}"
 
@@ -30,6 +30,16 @@ with DAG("buckets"):
         task_id="mirror", source=f"gs://gs_store@{GS}", destination=f"s3://s3_store@{S3}/mirror"
     )
     [data, checkpoints] >> job(cluster) >> save >> mirror
+    teardown(cluster)
+
+with DAG("sweep_with_checkpoints"):
+    cluster, trials = provision(), ["a", "b"]
+    checkpoints = StorageSyncOperator.partial(
+        task_id="checkpoints", cluster=cluster, interval="10m"
+    ).expand_kwargs([{"source": name, "destination": f"s3://s3_store@{S3}/{name}"} for name in trials])
+    checkpoints >> RunOperator.partial(task_id="job", cluster=cluster).expand(
+        command=[f"mkdir {name}; echo -n {name} > {name}/w" for name in trials]
+    )
     teardown(cluster)
 
 with DAG("download_on_a_worker"):
