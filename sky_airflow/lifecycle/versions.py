@@ -35,6 +35,8 @@ class FolderWait(Wait):
     node: Node
     task: dict[str, Any]
     source: str | None
+    #: Those that were in the way at first. Their successors may run on the very code that the task wants.
+    jobs: list[str]
     deadline: float | None = None
 
     async def run(self, site: Site) -> None:
@@ -43,7 +45,8 @@ class FolderWait(Wait):
         while time.time() < (self.deadline or math.inf):
             await asyncio.sleep(pause_s := min(1.5 * pause_s, _LONGEST_PAUSE_S))
             answer = await link.ask("versions.ask", task=self.task, source=self.source)
-            if answer["turn"] != "wait" or (not answer["jobs"] and time.time() > check_at):
+            has_changed = set(self.jobs).isdisjoint(answer["jobs"]) if self.jobs else time.time() > check_at
+            if answer["turn"] != "wait" or has_changed:
                 return
 
 
@@ -121,13 +124,10 @@ async def _await_turn(
     task = {**task, "resend": attempt.done.get("resend", False)}
     while True:
         if "waiting" in attempt.done:
-            node, asking = (
-                cluster.nodes[attempt.done["waiting"]],
-                {**task, "resend": bool(attempt.done["waiting"]) or task["resend"]},
-            )
-            await attempt.wait(
-                "folder", FolderWait(node=node, task=asking, source=source, deadline=attempt.deadline)
-            )
+            index, jobs = attempt.done["waiting"]
+            node, asking = cluster.nodes[index], {**task, "resend": bool(index) or task["resend"]}
+            wait = FolderWait(node=node, task=asking, source=source, jobs=jobs, deadline=attempt.deadline)
+            await attempt.wait("folder", wait)
             attempt.forget("waiting", "folder")
             attempt.seconds_left()
         turn = await head.ask("versions.reserve", task=task, source=source, finished=finished)
@@ -137,7 +137,9 @@ async def _await_turn(
             )
             changes = [turn.pop("change"), *theirs]
             if busy := [index for index, change in enumerate(changes) if change["jobs"]]:
-                _wait_at(attempt, busy[0], changes[busy[0]]["jobs"])  # A rank has outlasted the head's.
+                # A rank has outlasted the head's. Its task's retry may need the turn in order to end it.
+                await head.ask("versions.release", work=task["work"])
+                _wait_at(attempt, busy[0], changes[busy[0]]["jobs"], {})
                 continue
             earlier = next(filter(None, (change["earlier"] for change in changes)), None)
             return {**turn, "earlier": earlier, "shelved": [change["shelved"] for change in changes]}
@@ -155,14 +157,13 @@ async def _await_turn(
         ):
             await head.ask("versions.note", task=task, version=turn["version"], keep=False)
         else:
-            _wait_at(
-                attempt, 0, turn["jobs"] or [str(owner.get("task_id")) for owner in turn["tasks"].values()]
-            )
+            _wait_at(attempt, 0, turn["jobs"], turn["tasks"])
 
 
-def _wait_at(attempt: Attempt, index: int, users: Sequence[str]) -> None:
+def _wait_at(attempt: Attempt, index: int, jobs: list[str], tasks: dict[str, dict[str, Any]]) -> None:
+    users = jobs or [str(owner.get("task_id")) for owner in tasks.values()]
     log.info("Waiting for %s, since code cannot change while it is in use.", ", ".join(users))
-    attempt.done["waiting"] = index
+    attempt.done["waiting"] = [index, jobs]
 
 
 async def _is_current(

@@ -125,6 +125,23 @@ def test_a_rank_that_outlasts_the_head_keeps_its_code_too(trio, tmp_path):
     assert [outcome["exit_code"] for outcome in asyncio.run(scenario())] == [0, 0]
 
 
+def test_a_retry_ends_its_stranded_rank_and_the_task_that_waited_for_it_runs_beside(trio, tmp_path, caplog):
+    first, second = (write(tmp_path / name, {"version": name}) for name in "ab")
+
+    async def scenario():
+        script = f"[ $SKYPILOT_NODE_RANK = 2 ] || exit 0; sleep 0.5; touch {tmp_path}/on; sleep 600"
+        dying = asyncio.ensure_future(trio.running(script, trio.attempt("train"), workdir=first))
+        await asyncio.to_thread(wait_until, (tmp_path / "on").exists)
+        dying.cancel()
+        waiting = asyncio.ensure_future(trio.running(f"touch {tmp_path}/ran", workdir=second))
+        await asyncio.to_thread(wait_until, lambda: "Waiting for train" in caplog.text)
+        script = f"until [ -e {tmp_path}/ran ]; do sleep 0.05; done"
+        retry = trio.running(script, trio.attempt("train", try_number=2), workdir=second)
+        return await asyncio.wait_for(asyncio.gather(waiting, retry), 25)
+
+    assert [outcome["exit_code"] for outcome in asyncio.run(scenario())] == [0, 0]
+
+
 def test_code_that_other_code_replaced_comes_back_as_it_was_after_setup(trio, tmp_path):
     first, second = (write(tmp_path / name, {"version": name, f"only/{name}": ""}) for name in "ab")
     trio.set_up("echo -n ' patched' >> version", workdir=first)
