@@ -160,8 +160,10 @@ async def _judge_for_recovery(attempt: Attempt, awake: Sequence[Node]) -> Verdic
     """The jobs that a loss has interrupted start again, and so give up what they had not saved."""
 
     def is_interrupted(claim: Claim) -> bool:
+        if "replaced" not in attempt.root.done:
+            return False
         lost = any(row["state"] == "lost" for _, row in claim.rows)
-        return "replaced" in attempt.root.done and (lost or f".{attempt.id}-" in claim["job"])
+        return f".{attempt.id}-" in claim["job"] or (lost and attempt.runs.is_under_way(claim["owner"]))
 
     return (await proof.judge(attempt, awake)).only(lambda claim: not is_interrupted(claim))
 

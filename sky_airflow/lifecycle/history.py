@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from sky_airflow.lifecycle import nodes
@@ -73,6 +73,15 @@ class History:
     def code_for(self, own: Code | None) -> Code | None:
         """A task with no working folder of its own runs on that of the task before it."""
         return self.code if not own or (self.code and self.code.source == own.source) else own
+
+    async def with_failed_jobs(self, attempt: Attempt, cluster: Cluster) -> "History":
+        """For a save. A job that failed has left no record in Airflow, so the nodes are asked."""
+        if self.jobs or not cluster.is_shared:
+            return self
+        asked = {"run": attempt.run, "save": attempt.owner.get("task_id")}
+        found = await nodes.ask_all(attempt.site, cluster.nodes, "marks.last_job", **asked)
+        pairs = zip(cluster.nodes, found, strict=True)
+        return replace(self, jobs=[EarlierJob(**job, ranks=[node.rank]) for node, job in pairs if job])
 
     async def check_jobs(self, attempt: Attempt, cluster: Cluster) -> None:
         if self.jobs:

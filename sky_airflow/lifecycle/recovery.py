@@ -65,8 +65,9 @@ async def with_outputs(
             if len(members) < len(needed):
                 raise gone(f"Machines of cluster {known.name} are gone.")
             cluster = known.with_nodes(await booted(part, members, "wake"))
-        cluster = await workspaces.hold(part, cluster, may_take=not history.jobs)
-        await history.check_jobs(part, cluster)
+        so_far = await history.with_failed_jobs(part, cluster)
+        cluster = await workspaces.hold(part, cluster, may_take=not so_far.jobs)
+        await so_far.check_jobs(part, cluster)
         return await action(part, cluster)
 
     def gone(cause: object) -> InputError:

@@ -179,7 +179,7 @@ class World:
             old.watched = True
         # This task has started again on other machines, and any other that still waits is about to.
         for old in self.scripts:
-            if old.interrupted and old.run is run and (old.task == ti.task_id or old.is_awaited()):
+            if old.interrupted and ((old.run, old.task) == (run, ti.task_id) or old.is_awaited()):
                 self.outputs.recovered(old)
         if notes:
             self.scripts.append(script)

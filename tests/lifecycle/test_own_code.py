@@ -1,6 +1,7 @@
 """Every run executes its own code, in a folder that holds still."""
 
 import asyncio
+import contextlib
 import os
 
 import pytest
@@ -206,6 +207,26 @@ def test_a_folder_with_an_unsaved_model_is_not_reused_and_a_reused_one_is_not_sa
     with pytest.raises(InputError, match=r"reused the working folder.*Clear train"):
         save("1", first)
     assert (tmp_path / "1").read_text() == "1"
+
+
+def test_the_save_of_a_failed_job_does_not_take_a_later_runs_files(local, scheduler, tmp_path):
+    def train_and_save(run, ending):
+        outputs = [{"sync": run, "task": "t", "path": "model"}]
+        with contextlib.suppress(JobFailed):
+            local.run(f"echo -n {run} > model; {ending}", task(local, run, scheduler), outputs=outputs)
+        save(run)
+        scheduler.ended.add(run)
+
+    def save(run):
+        local.sync("model", tmp_path / run, task(local, run, scheduler), missing_ok=True)
+
+    train_and_save("1", "false")
+    train_and_save("2", "true")
+    with pytest.raises(InputError, match=r"reused the working folder.*Clear t "):
+        save("1")
+    save("2")
+    assert [(tmp_path / run).read_text() for run in "12"] == ["1", "2"]
+    train_and_save("1", "true")
 
 
 def test_teardown_leaves_the_cluster_to_a_run_that_still_needs_it(local, scheduler):

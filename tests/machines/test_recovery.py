@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from sky_airflow.lifecycle.attempt import Runs
 from sky_airflow.lifecycle.history import EarlierJob
 from sky_airflow.spec.errors import InputError, JobFailed
 from sky_airflow.transport import ssh
@@ -151,6 +152,29 @@ def test_a_preempted_disk_stays_only_if_it_holds_another_jobs_output(fake, site,
         assert (tmp_path / "saved").read_text() == "precious"
         assert driver.tear_down()["removed"] == 1
     assert_nothing_left(fake, site)
+
+
+@pytest.mark.parametrize("fake", ["aws"], indirect=True)
+def test_a_preempted_disk_stays_for_a_job_that_a_reboot_had_failed(fake, site, tmp_path):
+    class Scheduler(Runs):
+        def is_under_way(self, owner):
+            return owner == RUN
+
+    with spot(site, "aws") as driver:
+        first = fake.instances()[0]
+
+        def reboot():
+            wait_until(first.machine.path("/tmp/waiting").exists)
+            first.machine.reboot()
+
+        outputs = [{"sync": "save", "task": "save", "path": "model"}]
+        with meanwhile(reboot), pytest.raises(JobFailed, match="was lost"):
+            driver.run("echo -n half > model; touch /tmp/waiting; sleep 600", outputs=outputs)
+        with meanwhile(lambda: preempt_when(fake, first, "/home/ubuntu/waiting")):
+            script = "[ -e ~/waiting ] || [ ! -e model ] || { touch ~/waiting; sleep 600; }"
+            driver.run(script, driver.attempt(owner=RUN, runs=Scheduler()))
+        driver.sync("model", tmp_path / "saved")
+        assert (tmp_path / "saved").read_text() == "half"
 
 
 def test_a_second_loss_in_one_zone_moves_the_cluster_and_the_limit_holds(fake, site):
