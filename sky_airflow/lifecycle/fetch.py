@@ -95,12 +95,14 @@ async def _copy_all(
             if claim["workspace"] == workspace
         }
         for place in _distinct([*named, *again.get(workspace, []), *itertools.chain(*wanted.values())]):
-            if await _copy(there, site, place, folder, must_exist=place in named):
+            if await _copy(there, site, place, folder):
                 await nodes.ask_all(site, there.nodes[:1], "outputs.note_fetched", place=place)
                 copied.append(place)
                 found |= {
                     key for key, own in wanted.items() if place in named or _key(place) in map(_key, own)
                 }
+    if absent := [place["path"] for place in named if place not in copied]:
+        raise InputError(f"There is no file at {', '.join(absent)}. Correct --path, and fetch again.")
     # The files themselves still have to match, in case one changed meanwhile.
     held = (await proof.judge(attempt, cluster.nodes)).held
     await proof.release(
@@ -117,7 +119,7 @@ def _distinct(places: list[Place]) -> list[Place]:
 
 async def _places(attempt: Attempt, cluster: Cluster, claim: Claim) -> list[Place]:
     places = [place for _, row in claim.rows for place in row["places"]]
-    if not claim.unsaved:
+    if claim.must_be_sought:
         since = min(row["started"] for _, row in claim.rows)
         found = await nodes.ask_all(
             attempt.site, cluster.nodes, "outputs.surroundings", path=claim["path"], since=since
@@ -126,7 +128,7 @@ async def _places(attempt: Attempt, cluster: Cluster, claim: Claim) -> list[Plac
     return places
 
 
-async def _copy(cluster: Cluster, site: Site, place: Place, folder: Address, must_exist: bool) -> int:
+async def _copy(cluster: Cluster, site: Site, place: Place, folder: Address) -> int:
     patterns: Any = {name: tuple(each) for name, each in (place.get("patterns") or {}).items()}
     source, destination = Address("nodes", place["path"]), folder.joined(_name_at_destination(place["path"]))
     wish = Sync(source=source, destination=destination, missing_ok=True, **patterns)
@@ -135,8 +137,6 @@ async def _copy(cluster: Cluster, site: Site, place: Place, folder: Address, mus
     )
     if moved["files"]:
         log.info("%s -> %s: %s.", source, destination, describe([moved]))
-    elif must_exist:
-        log.warning("There is no file at %s.", source)
     return moved["files"]
 
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from sky_airflow.clouds.site import Site
 from sky_airflow.lifecycle.proof import Claim, Verdict
+from sky_airflow.runner.job import run_of
 from sky_airflow.spec.cluster import EXPIRING, NO_OUTPUTS, PRECIOUS, Node, notice_key
 
 _MOST_LINES = 30
@@ -15,7 +16,8 @@ def kept(site: Site, members: Sequence[Node], verdict: Verdict) -> str:
     # Of the jobs that answer for one path, the one that keeps it longest speaks.
     expiries: dict[str, float] = {}
     for claim in verdict.held:
-        for line in _lines(claim):
+        run = f"Run {run_of(claim['owner'])}: " if members[0].cluster_name and claim["owner"] else ""
+        for line in (run + line for line in _lines(claim)):
             expiries[line] = max(
                 expiries.get(line, 0), claim.expiry(site.settings.reap_after) or float("inf")
             )
@@ -67,7 +69,7 @@ def _lines(claim: Claim) -> Iterator[str]:
     for node, place in claim.unsaved:
         what = f"What the job wrote in {place['where']}" if "since" in place else place["where"]
         yield f"{what} on node {node.rank} ({node.machine_id or node.host}), for the task {claim['task']!r}."
-    if not claim.unsaved:
+    if claim.must_be_sought:
         sought = ", ".join(claim["sought"]) or "its source"
         job = claim["owner"].get("task_id") or claim["job"]
         yield f"Whatever {job!r} made, since the task {claim['task']!r} has saved nothing new from {sought}."

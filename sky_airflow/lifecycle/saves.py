@@ -21,7 +21,10 @@ from sky_airflow.transport.threads import together
 #: What `saving.look` returns.
 Seen = dict[str, Any]
 
-_MEND = "If the source is wrong, correct it and clear this task."
+_ADVICE = (
+    f"If the source is wrong, correct it and clear this task. {IF_OPTIONAL} "
+    "Teardown then deletes a model that lies under another name."
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ async def withdraw(attempt: Attempt, cluster: Cluster, wish: Sync) -> None:
 async def _to_worker(attempt: Attempt, cluster: Cluster, wish: Sync, asked: dict[str, Any]) -> list[Moved]:
     links = await nodes.links(attempt.site, cluster.nodes)
     seen = await together(link.ask("saving.look", **asked, read=True) for link in links)
+    await _refuse_leftovers(attempt, cluster, wish, seen)
     is_folder = (await Place(wish.destination.path).do("is_folder")).value
     shares = _shares(cluster, wish, seen, is_folder)
 
@@ -95,6 +99,7 @@ async def _to_bucket(attempt: Attempt, cluster: Cluster, wish: Sync, asked: dict
     async def assign() -> list[str] | None:
         """Returns the grants that the nodes were given, or None if there is nothing to copy."""
         seen = await look()
+        await _refuse_leftovers(attempt, cluster, wish, seen)
         if not wish.all_nodes and _may_be_equal(seen):
             await run_job(attempt, cluster, job("compare", []))
             seen = await look()
@@ -125,21 +130,36 @@ async def _to_bucket(attempt: Attempt, cluster: Cluster, wish: Sync, asked: dict
     return [moved for state in outcome.states for moved in state["result"]]
 
 
+async def _refuse_leftovers(attempt: Attempt, cluster: Cluster, wish: Sync, seen: list[Seen]) -> None:
+    """Files that no job of the run made would pass for its output, and the real one would be deleted."""
+    found, path = [own for own in seen if has_files(own["manifest"])], wish.source.path
+    if wish.missing_ok or not (found and wish.declared_as):
+        return
+    if all(own["left_by"] for own in found):
+        writer = found[0]["left_by"]
+        raise InputError(
+            f"{path} holds only what the task {writer!r} wrote in an earlier run, so nothing was copied. "
+            f"Check that {writer} >> {wish.declared_as['task']}, and that the job writes there. {_ADVICE}"
+        )
+    if all(own["predates_jobs"] for own in found):
+        asked = {"save": wish.declared_as, "path": path}
+        answers = await nodes.ask_all(attempt.site, cluster.nodes, "outputs.strays", **asked)
+        if strays := next(filter(None, answers), None):
+            raise InputError(
+                f"{path} holds only files that were there before the job, so nothing was copied. "
+                f"The job wrote others, such as {', '.join(strays)}. {_ADVICE}"
+            )
+
+
 def _shares(cluster: Cluster, wish: Sync, seen: list[Seen], is_folder: bool) -> list[_Share]:
     """Empty if there is nothing to copy and that is no failure."""
     absent = [str(node.rank) for node, own in zip(cluster.nodes, seen, strict=True) if not own["exists"]]
     if not any(has_files(own["manifest"]) for own in seen):
         is_glob = any("glob" in (own["patterns"] or {}) for own in seen)
-        advice = " ".join(filter(None, (seen[0]["nearby"], _MEND)))
-        nothing_at(wish, len(absent) < len(seen), "the nodes", is_glob, advice)
+        advice = " ".join(filter(None, (seen[0]["nearby"], _ADVICE)))
+        if wish.declared_as or not wish.missing_ok:  # A fetch searches, and mostly finds nothing.
+            nothing_at(wish, len(absent) < len(seen), "the nodes", is_glob, advice)
         return []
-    writers = [own["left_by"] for own in seen if has_files(own["manifest"])]
-    if all(writers) and wish.declared_as and not wish.missing_ok:
-        raise InputError(
-            f"{wish.source.path} holds only what the task {writers[0]!r} wrote in an earlier run, so nothing "
-            f"was copied. Check that {writers[0]} >> {wish.declared_as['task']}, and that the job writes "
-            f"there. {_MEND} {IF_OPTIONAL}"
-        )
     if wish.all_nodes and absent:
         nothing_at(wish, False, f"rank {', '.join(absent)}")
     ranks = [node.rank for node in cluster.nodes]

@@ -35,7 +35,7 @@ def has_files(manifest: Manifest) -> bool:
 
 
 def nothing_at(
-    wish: Sync, exists: bool, where: str = "", is_glob: bool = False, advice: str = ""
+    wish: Sync, exists: bool, where: str = "", is_glob: bool = False, advice: str = IF_OPTIONAL
 ) -> list[Moved]:
     what = (
         "does not exist" if not exists else "matches no file" if wish.patterns or is_glob else "has no files"
@@ -43,9 +43,7 @@ def nothing_at(
     source = wish.source.path + "".join(wish.glob).lstrip("/")
     finding = f"{source} {what} on {where or os.uname().nodename}."
     if not wish.missing_ok:
-        raise InputError(
-            " ".join(filter(None, (finding, "Nothing was copied or deleted.", advice, IF_OPTIONAL)))
-        )
+        raise InputError(f"{finding} Nothing was copied or deleted. {advice}")
     log.info("%s It is optional.", finding)
     return [{"files": 0, "sent_files": 0, "sent_bytes": 0}]
 

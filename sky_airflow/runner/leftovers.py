@@ -1,7 +1,8 @@
-"""Telling a run's output from what an earlier run of its DAG left at the same path of a shared cluster."""
+"""Telling a run's output from what lay at its path before: code, inputs, or an earlier run's output."""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from . import contents
@@ -9,6 +10,27 @@ from .job import Job
 from .jobs import every_job
 from .node import NodeFolder
 from .transfer_folder import Entries, Folder
+
+
+def predate_jobs(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entries) -> bool:
+    """Whether jobs have run for that save, and none of these files is their work or their checkpoint."""
+    began = first_start(node, save)
+    if began is None or any(entry.changed_ns >= began * 1e9 for entry in entries.values()):
+        return False
+    return not contents.restored(node, folder, entries)
+
+
+def fill(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entries) -> bool:
+    """Whether an `interval` folder has had nothing but leftovers. A job may delete its checkpoints."""
+    if writer(node, save, folder, entries):
+        return True
+    is_unchanged = os.stat(folder.root).st_ctime < (first_start(node, save) or 0)
+    return is_unchanged and predate_jobs(node, save, folder, entries)
+
+
+def first_start(node: NodeFolder, save: dict[str, Any]) -> float | None:
+    own = (job.saved_state() for job in every_job(node) if save["sync"] in _syncs(job, save["task"]))
+    return min((state["started"] - contents.TICK_S for state in own if "started" in state), default=None)
 
 
 def writer(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entries) -> str | None:
@@ -22,9 +44,7 @@ def writer(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entr
     if not ended or contents.restored(node, folder, entries):
         return None
     # A job that is stopped has a moment's grace, in which this run's may have started.
-    own = (job.saved_state() for job in every_job(node) if save["sync"] in _syncs(job, save["task"]))
-    began = min((state["started"] - contents.TICK_S for state in own if "started" in state), default=None)
-    task = None
+    began, task = first_start(node, save), None
     for entry in entries.values():
         task = next((task for task, state in ended if contents.changed_during(entry, state)), None)
         if not task or (began and entry.changed_ns >= began * 1e9):

@@ -7,16 +7,18 @@ import json
 import math
 import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
 from . import activity, contents, files, leftovers, saving, workspaces
 from .contents import TICK_S
 from .job import FINAL_STATES, Job
-from .jobs import every_job
+from .jobs import every_job, in_workspace
 from .manifest import digest
 from .mount_table import mounts_inside
 from .node import NodeFolder
+from .stillness import LOG_NAME
 
 
 def report(node: NodeFolder) -> dict[str, Any]:
@@ -71,6 +73,32 @@ def surroundings(node: NodeFolder, path: str | None, since: float) -> list[dict[
             "." not in mounted
         )
     return places
+
+
+def strays(node: NodeFolder, save: dict[str, Any], path: str) -> list[str]:
+    """A few of the files that the jobs before this save wrote, and no save takes. Logs and caches aside."""
+    outputs = [output for job in in_workspace(node) for output in job.spec.get("outputs", [])]
+    began = leftovers.first_start(node, save)
+    if not (
+        began and any(each["sync"] == save["sync"] and each.get("expected") == "after" for each in outputs)
+    ):
+        return []
+    written, taken = set(), set()
+    with activity.busy():
+        for place in surroundings(node, path, began):
+            place["patterns"]["exclude"] += [".*", "__pycache__/"]
+            written |= _changed_at(node, place, began)
+        for output in outputs:
+            taken |= _changed_at(node, output, began) if output["path"] else set()
+    return sorted(name for name in written - taken if not LOG_NAME.search(name))[:3]
+
+
+def _changed_at(node: NodeFolder, place: dict[str, Any], since: float) -> set[str]:
+    with contextlib.suppress(OSError):
+        folder, entries = contents.files_at(node.resolve(place["path"]), place["patterns"])
+        names = (name for name, entry in entries.items() if entry.changed_ns >= since * 1e9)
+        return {os.path.realpath(folder.path(name)) for name in names}
+    return set()
 
 
 def _released(job: Job) -> list[str]:
@@ -146,7 +174,7 @@ class _Evidence:
         try:
             folder, entries = contents.files_at(node.resolve(place["path"]), place["patterns"])
         except OSError:  # A folder that we may not read may hold anything.
-            return {"files": 1, "unsaved": 1, "saved_at": 0, "awaits": []}
+            return {"files": 1, "unsaved": 1, "saved_at": 0, "awaits": [], "newest": time.time()}
         entries = {
             name: entry for name, entry in entries.items() if entry.changed_ns > place.get("since", 0) * 1e9
         }
@@ -161,6 +189,7 @@ class _Evidence:
         unsaved = len(open_) - len(equal)
         return {
             "files": len(entries),
+            "newest": max((entry.changed_ns for entry in entries.values()), default=0) / 1e9,
             "unsaved": unsaved,
             "saved_at": 0 if unsaved else min((row[2] for row in equal), default=saved_until),
             "awaits": sorted({row[3] for row in equal if row[3]}),
@@ -171,7 +200,7 @@ def _is_left_over(node: NodeFolder, output: dict[str, Any], places: list[dict[st
     """A plain save refuses such files by itself. A periodic one cannot tell before its job has ended."""
     with contextlib.suppress(OSError):
         found = (contents.files_at(place["where"], place["patterns"]) for place in places)
-        return all(leftovers.writer(node, output, *each) for each in found)
+        return all(leftovers.fill(node, output, *each) for each in found)
     return False
 
 

@@ -49,6 +49,7 @@ def look(node: NodeFolder, token: str, place: dict[str, Any], task: dict[str, An
         "given": given,
         "exists": os.path.exists(root),
         "left_by": task and leftovers.writer(node, task, folder, entries),
+        "predates_jobs": task and leftovers.predate_jobs(node, task, folder, entries),
         "nearby": None if entries else _newest_near(root),
     }
 

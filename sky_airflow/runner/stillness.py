@@ -20,7 +20,7 @@ SETTLE_S = 1.0
 #: No save is waited for longer than this.
 LONGEST_SAVE_S = 600.0
 
-_LOG_NAME = re.compile(r"\.(log|out|err|csv|tsv|jsonl|wandb)$|tfevents")
+LOG_NAME = re.compile(r"\.(log|out|err|csv|tsv|jsonl|wandb)$|tfevents")
 _RESTLESS_AFTER_LOOKS = 4
 
 
@@ -122,7 +122,7 @@ class Watch:
 
     def may_be_log(self, folder: Folder, name: str) -> bool:
         """Lines of text that carry on what was last taken. A checkpoint also grows, but has no lines."""
-        if _LOG_NAME.search(name):
+        if LOG_NAME.search(name):
             return True
         with contextlib.suppress(OSError), open(folder.path(name), "rb") as file:
             start = file.read(1 << 16)
@@ -135,7 +135,7 @@ class Watch:
     def _is_log(self, folder: Folder, name: str, entry: Entry, is_open: bool) -> bool:
         """By its name, or by having only grown since the last look."""
         path, earlier = folder.path(name), self._beginnings.pop(name, None)
-        if _LOG_NAME.search(name):
+        if LOG_NAME.search(name):
             return True
         with contextlib.suppress(OSError):
             if self.may_be_log(folder, name):

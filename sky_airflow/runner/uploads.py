@@ -94,9 +94,9 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
 
 
 def _is_left_over(interval: Interval) -> bool:
-    with contextlib.suppress(PermissionError):  # The upload has reported that.
+    with contextlib.suppress(OSError):  # The upload has reported that.
         found = contents.files_at(interval.path, interval.patterns)
-        return bool(leftovers.writer(interval.node, interval.save, *found))
+        return leftovers.fill(interval.node, interval.save, *found)
     return False
 
 

@@ -15,9 +15,9 @@ def _had_to_pass(run, ti, scripts, outputs):
     if own and run.clear_number and any(script.run is not run for script in scripts[scripts.index(own[0]) :]):
         return ti.task_id in ("provision", "setup", "train") and not _failed_as_told(ti, own)
     if save := run.plan.saves.get(ti.task_id):
-        # What an earlier run left is no output of this one.
+        # What came with the code, or from an earlier run, is no output of this one.
         files = outputs.files_for(run, ti.task_id)
-        ranks = {copy.rank for copy in files if not copy.writer or copy.writer.run is run}
+        ranks = {copy.rank for copy in files if copy.writer and copy.writer.run is run}
         has_work = own and (save.missing_ok or len(ranks) >= (own[0].num_nodes if save.all_nodes else 1))
         is_known = save.form != "template" or run.instances["train"].state == "success"
         return has_work and is_known and not save.blocked

@@ -156,6 +156,46 @@ def test_an_earlier_runs_model_does_not_pass_for_todays(local, tmp_path, script,
     assert local.tear_down()["kept"] == bool(script and not saved)
 
 
+@pytest.mark.parametrize("old", ["models/.gitkeep", "models/w"])
+@pytest.mark.parametrize("way_out", ["correct", "fetch"])
+def test_what_came_with_the_code_does_not_pass_for_the_model(trio, tmp_path, old, way_out):
+    trio.set_up("sleep 0.1", workdir=write(tmp_path / "code", {old: "old"}))
+    trio.run(f"[ $SKYPILOT_NODE_RANK != 1 ] || {{ {MAKE}; }}", outputs=model("models"))
+    out = write(tmp_path / "out", {"w": "last week"})
+    with pytest.raises(InputError, match=r"before the job.*such as \S*/model/w\. If the source is wrong"):
+        trio.sync("models", out, declared_as=SAVE, delete=True)
+    assert (contents(out), trio.tear_down()["kept"]) == ({"w": b"last week"}, 3)
+    if way_out == "fetch":
+        assert fetched(trio, tmp_path / "fetched")["model/w"] == b"w"
+    else:
+        trio.provision()
+        trio.sync("model", out, declared_as=SAVE)
+        assert contents(out) == {"w": b"w"}
+    assert trio.tear_down()["removed"] == 3
+
+
+@pytest.mark.parametrize(
+    ("script", "missing_ok"),
+    [
+        (f"{MAKE}; mkdir __pycache__; touch __pycache__/a.pyc .history train.log", False),
+        ("touch stray", True),
+    ],
+)
+def test_a_file_of_the_code_can_be_saved_beside_the_model(local, tmp_path, script, missing_ok):
+    local.set_up("sleep 0.1", workdir=write(tmp_path / "code", {"config": "c"}))
+    local.run(script, outputs=[*model("config"), *model(sync="other", task="other")])
+    local.sync("config", tmp_path / "config", declared_as=SAVE, missing_ok=missing_ok)
+    assert (tmp_path / "config").read_text() == "c"
+
+
+def test_the_notice_of_a_named_cluster_says_whose_model_it_holds(local):
+    for run in "12":
+        owner = {"dag_id": "d", "run_id": run, "task_id": "train"}
+        local.run(MAKE, local.attempt(owner=owner), outputs=model("modle", sync=run))
+    notice = local.tear_down()["notice"]
+    assert all(f"Run d/{run}: Whatever 'train' made" in notice for run in "12")
+
+
 def test_a_misspelt_source_is_shown_what_is_there_and_correcting_it_is_enough(local, tmp_path):
     local.run(MAKE, outputs=model("modle"))
     with pytest.raises(InputError, match=r"sky_workdir: model\. If the source is wrong, correct it"):
@@ -168,6 +208,8 @@ def test_a_model_out_of_sight_is_fetched_by_its_path(local, tmp_path):
     local.run("mkdir ~/.hidden; echo -n w > ~/.hidden/w", outputs=model())
     with pytest.raises(SkyError, match="Name any other with --path"):
         fetched(local, tmp_path / "fetched")
+    with pytest.raises(InputError, match=r"no file at ~/\.hiden"):
+        fetched(local, tmp_path / "fetched", "~/.hiden")
     assert fetched(local, tmp_path / "fetched", "~/.hidden") == {"home/.hidden/w": b"w"}
     assert local.tear_down()["removed"] == 1
 

@@ -355,6 +355,16 @@ def test_an_earlier_runs_files_do_not_pass_for_a_folder_that_has_appeared(one, s
     assert "has saved nothing new from ckpt" in one.tear_down()["failure"]
 
 
+def test_a_placeholder_is_no_checkpoint(one, s3):
+    one.set_up("mkdir ckpt; touch ckpt/.gitkeep; sleep 0.1")
+    arm(one, f"s3://{s3.new_bucket()}")
+    with pytest.raises(InputError, match="no new file has appeared at ckpt"):
+        job(one, "mkdir cpkt; touch cpkt/w")
+    assert one.tear_down()["kept"] == 1
+    one.provision()
+    job(one, "touch ckpt/w; rm ckpt/w")
+
+
 def test_a_failed_jobs_log_says_that_its_folder_never_appeared(one, s3, printed):
     arm(one, f"s3://{s3.new_bucket()}")
     with pytest.raises(JobFailed):
