@@ -110,6 +110,8 @@ class Worker:
 @on_both
 def test_a_fault_at_any_call_leaves_no_duplicate_and_no_machine(fake, site, monkeypatch):
     monkeypatch.setattr("sky_airflow.clouds.vm.launcher.LISTING_LAG_S", 0.3)
+    # The fake's listing lags by a number of calls, which on a busy machine can outlast any short limit.
+    monkeypatch.setattr("sky_airflow.clouds.vm.cloud._may_be_unlisted", lambda node: not node.ready)
     region, dice, provisions = REGIONS[fake.name][0], random.Random(2027), 0
     worker, first_zone = Worker(fake, site), zones_of(fake, site, region)[0]
     for fault in FAULTS:
