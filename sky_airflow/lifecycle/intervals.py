@@ -8,11 +8,10 @@ from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.jobs import Job, Outcome, run_job
 from sky_airflow.lifecycle.watch import State
 from sky_airflow.runner.job import FINAL_STATES, run_of
-from sky_airflow.runner.manifest import IF_OPTIONAL
 from sky_airflow.spec.cluster import Cluster, fingerprint
 from sky_airflow.spec.errors import InputError, JobFailed, SkyError
 from sky_airflow.spec.output import Output
-from sky_airflow.spec.sync import Sync
+from sky_airflow.spec.sync import Sync, how_to_mend
 from sky_airflow.transport.threads import together
 
 
@@ -113,7 +112,7 @@ async def conclude(
         if is_empty and is_owed and not await _may_still_be_written(attempt, cluster, later_jobs):
             raise InputError(
                 f"The job succeeded, but no new file has appeared at {output.path}, "
-                f"which the task {output.task!r} uploads. {IF_OPTIONAL}"
+                f"which the task {output.task!r} uploads. {how_to_mend(output.task)}"
             )
     return sorted(_listed(reports, "addresses"))
 

@@ -9,22 +9,19 @@ from sky_airflow.lifecycle import buckets, nodes
 from sky_airflow.lifecycle.attempt import Attempt
 from sky_airflow.lifecycle.jobs import Job, run_job
 from sky_airflow.lifecycle.worker_copy import has_files, nothing_at, until_stable
-from sky_airflow.runner.manifest import IF_OPTIONAL, Manifest, of_kind, parents_of
+from sky_airflow.runner.manifest import Manifest, of_kind, parents_of
 from sky_airflow.runner.merging import merge, rank_folder
 from sky_airflow.spec.address import Address
 from sky_airflow.spec.cluster import Cluster
 from sky_airflow.spec.errors import InputError
-from sky_airflow.spec.sync import Moved, Sync
+from sky_airflow.spec.sync import Moved, Sync, how_to_mend
 from sky_airflow.transport.copy import Place, copy
 from sky_airflow.transport.threads import together
 
 #: What `saving.look` returns.
 Seen = dict[str, Any]
 
-_ADVICE = (
-    f"If the source is wrong, correct it and clear this task. {IF_OPTIONAL} "
-    "Teardown then deletes a model that lies under another name."
-)
+_ADVICE = how_to_mend("this task")
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,11 @@ class Interval:
 
     @property
     def is_damaged(self) -> bool:
-        """A job was killed with a file half written, or a restart has emptied the folder."""
-        state = self.state()
+        """A job may have left a file half written, or a restart has emptied the folder."""
+        state, endings = self.state(), [job.state() for job in self.jobs()]
+        last = max(endings, key=lambda ending: ending.get("ended", math.inf), default={})
+        if last.get("state") == "lost":  # Nobody saw what it was in the middle of.
+            return True
         was_restarted = state.get("boot") != boot_id() and state.get("files")
         return bool(
             state.get("is_torn") or (was_restarted and not contents.has_files(self.path, self.patterns))

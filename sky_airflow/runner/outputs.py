@@ -90,6 +90,8 @@ def strays(node: NodeFolder, save: dict[str, Any], path: str) -> list[str]:
             written |= _changed_at(node, place, began)
         for output in outputs:
             taken |= _changed_at(node, output, began) if output["path"] else set()
+    if taken and os.path.isfile(node.resolve(path)):  # Such as a configuration, saved beside the model.
+        return []
     return sorted(name for name in written - taken if not LOG_NAME.search(name))[:3]
 
 
@@ -109,6 +111,9 @@ class _Evidence:
     def __init__(self, node: NodeFolder) -> None:
         self._node, self.saves = node, saving.every_save(node)
         self._saved = contents.saved(node)
+        # A save that a later try knows as optional has been made so for the earlier ones too.
+        declared = (output for job in every_job(node) for output in job.spec.get("outputs", []))
+        self._optional = {output["sync"] for output in declared if output.get("optional")}
         self._compared: dict[str, dict[str, Any]] = {}
 
     def about(self, job: Job, state: dict[str, Any], output: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +142,7 @@ class _Evidence:
             "job": job.path.name,
             "owner": job.spec.get("owner") or {},
             "workspace": node.workspace,
-            "expected": bool(expected) and not (output.get("optional") and is_known),
+            "expected": bool(expected) and not (output["sync"] in self._optional and is_known),
             "confirmed": confirmed or covered,
             "left_over": bool(output.get("interval")) and _is_left_over(node, output, places),
             "sought": [source["path"] for source in sources if "since" not in source],

@@ -26,7 +26,6 @@ from .transfer import End, newest, patiently, transfer
 from .wire import Refusal
 
 LOOK_EVERY_S = 0.5
-_STOPPED_FROM_OUTSIDE = ("cancelled", "timed_out", "lost")
 
 
 def newest_object(node: NodeFolder, place: dict[str, Any]) -> float:
@@ -131,12 +130,21 @@ class _Uploader:
                     f"The job ended while it was saving {unfinished[0]}, "
                     f"so {self._interval.address} keeps the last whole state of the folder."
                 )
+                self._publish_earlier()
                 return False
             try:
                 return self._upload(moment, until=None)
             except snapshots.Overtaken:
                 continue
         return self._upload_when_still(0)  # Something that the job left in the background is writing there.
+
+    def _publish_earlier(self) -> None:
+        """Other ranks may have completed a cut since this one last published."""
+        interval = self._interval
+        if interval.ranks > 1:
+            own = {"upload": interval.id, **self._about_jobs()}
+            with files.locked(interval.file("lock")):
+                patiently(lambda: publish(interval, shelf_of(interval), own), say)
 
     def _upload_when_still(self, patience_s: float) -> bool:
         began, has_said = time.monotonic(), False
@@ -228,7 +236,7 @@ class _Uploader:
         }
 
     def _cut_short(self, moment: Moment) -> list[str]:
-        """The files that may be half of a save. If one surely is, the next job gets the last whole state."""
+        """The files that may be half of a save. If there are any, the next job gets the last whole state."""
         ending, state = self._job.ending(), self._interval.state()
         if ending.get("state") in (None, "succeeded"):
             return []
@@ -247,9 +255,7 @@ class _Uploader:
             )
             and not self._watch.may_be_log(moment.folder, name)
         )
-        if ending["state"] in _STOPPED_FROM_OUTSIDE and any(
-            moment.entries[n].inode in was_open for n in doubtful
-        ):
+        if doubtful:
             self._interval.update(is_torn=True)
         return doubtful
 

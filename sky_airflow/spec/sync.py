@@ -104,3 +104,11 @@ def describe(moves: Sequence[Moved]) -> str:
     each = f", at most, for each of {len(moves)} nodes" if len(moves) > 1 else ""
     files = f"{most['files']} file{'s' * (most['files'] != 1)}"
     return f"{files}, {most['sent_files']} sent ({humanize.naturalsize(most['sent_bytes'])}){each}"
+
+
+def how_to_mend(task: str) -> str:
+    """For a save that has found nothing of its job's."""
+    return (
+        f"If the source is wrong, correct it and clear {task}. If the job may write nothing there, pass "
+        "missing_ok=True; teardown then deletes any model that lies under another name."
+    )

@@ -175,17 +175,18 @@ def test_what_came_with_the_code_does_not_pass_for_the_model(trio, tmp_path, old
 
 
 @pytest.mark.parametrize(
-    ("script", "missing_ok"),
+    ("script", "source", "missing_ok"),
     [
-        (f"{MAKE}; mkdir __pycache__; touch __pycache__/a.pyc .history train.log", False),
-        ("touch stray", True),
+        (f"{MAKE}; mkdir __pycache__; touch __pycache__/a.pyc .history train.log", "configs", False),
+        (f"{MAKE}; touch metrics.json", "configs/a", False),
+        ("touch stray", "configs", True),
     ],
 )
-def test_a_file_of_the_code_can_be_saved_beside_the_model(local, tmp_path, script, missing_ok):
-    local.set_up("sleep 0.1", workdir=write(tmp_path / "code", {"config": "c"}))
-    local.run(script, outputs=[*model("config"), *model(sync="other", task="other")])
-    local.sync("config", tmp_path / "config", declared_as=SAVE, missing_ok=missing_ok)
-    assert (tmp_path / "config").read_text() == "c"
+def test_a_file_of_the_code_can_be_saved_beside_the_model(local, tmp_path, script, source, missing_ok):
+    local.set_up("sleep 0.1", workdir=write(tmp_path / "code", {"configs/a": "c"}))
+    local.run(script, outputs=[*model(source), *model(sync="other", task="other")])
+    local.sync(source, f"file://{tmp_path}/out/", declared_as=SAVE, missing_ok=missing_ok)
+    assert contents(tmp_path / "out") == {"a": b"c"}
 
 
 def test_the_notice_of_a_named_cluster_says_whose_model_it_holds(local):

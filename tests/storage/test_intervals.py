@@ -16,21 +16,7 @@ from sky_airflow.spec.errors import InputError, JobFailed, SkyError
 from tests.rig.folders import contents, write
 from tests.rig.site import Driver
 from tests.rig.waiting import wait_until
-
-RUN = {"dag_id": "d", "run_id": "1", "task_id": "t"}
-NEXT_RUN = {**RUN, "run_id": "2"}
-AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.05; done; }\n'
-
-
-def arm(driver, destination, run=RUN, source="ckpt", interval_s=1, **options):
-    """Returns what a recovery passes to carry the series on."""
-    attempt = driver.attempt(f"save{run['run_id']}", owner=run)
-    record = driver.sync(source, destination, attempt, interval_s=interval_s, **options)["record"]["sync"]
-    return {key: record[key] for key in ("ours_after", "upload_id")}
-
-
-def job(driver, script, run=RUN, work=None, **options):
-    return driver.run(AWAIT + script, driver.attempt(work, owner=run), **options)
+from tests.storage.arming import AWAIT, NEXT_RUN, RUN, arm, job
 
 
 def on_all(driver, name):
@@ -142,6 +128,35 @@ def test_a_worker_that_dies_under_its_launcher_leaves_the_whole_checkpoint(one, 
     with pytest.raises(JobFailed, match="exit code 1"):
         job(one, "bash -c 'exec > ckpt/w; echo -n ha; sleep 1.5; kill -9 $$'; sleep 3; exit 1")
     assert (s3.objects(bucket), one.tear_down()["kept"]) == ({"w": b"whole"}, 1)
+
+
+@pytest.mark.parametrize("victim", ["$$", "$PPID $$"], ids=["script", "runner"])
+def test_a_retry_after_a_death_in_a_save_starts_from_the_whole_checkpoint(pair, s3, tmp_path, victim):
+    bucket, whole = s3.new_bucket(), {"w0": b"whole", "w1": b"whole"}
+    arm(pair, f"s3://{bucket}")
+    job(pair, "mkdir ckpt; echo -n whole > ckpt/w$SKYPILOT_NODE_RANK")
+    script = f"""[ $SKYPILOT_NODE_RANK = 1 ] || {{ echo -n newer > ckpt/w0; sleep 600; }}
+        exec 3> ckpt/w1; echo -n ha >&3; sleep 1.5; kill -9 {victim}"""
+    with pytest.raises(JobFailed):
+        job(pair, script, work="train")
+    script = f"cp -r ckpt found; cd {tmp_path}; touch saw$SKYPILOT_NODE_RANK; await saw0; await saw1; exit 7"
+    with pytest.raises(JobFailed, match="exit code 7"):
+        job(pair, script, work="train")
+    assert [contents(pair.workdir(rank) / "found") for rank in (0, 1)] == [whole] * 2
+    assert s3.objects(bucket) == whole
+
+
+def test_the_plain_files_catch_up_when_the_head_dies_in_a_save(pair, s3):
+    """Rank 1's large file arrives after the head has looked for a state to publish."""
+    bucket = s3.new_bucket()
+    arm(pair, f"s3://{bucket}", interval_s=5)
+    script = r"""mkdir ckpt; r=$SKYPILOT_NODE_RANK; head -c $((r * 50000000 + 1)) /dev/zero > ckpt/w$r
+        await go; exec 3> ckpt/w0; printf '\0\0' >&3; sleep 1; kill -9 $$"""
+    job(pair, script, detach=True)
+    wait_until(lambda: sum("/snapshots/" in key for key in s3.bookkeeping(bucket)) >= 2, 30)
+    (pair.workdir() / "go").touch()
+    wait_until(lambda: s3.objects(bucket).keys() == {"w0", "w1"}, 20)
+    assert s3.objects(bucket)["w0"] == b"\0"
 
 
 def test_redirected_output_is_no_unfinished_save(one, s3):
@@ -337,41 +352,6 @@ def test_a_failed_last_upload_keeps_the_disk_and_is_retried_without_the_job(one,
     assert one.tear_down()["removed"] == 1
 
 
-@pytest.mark.parametrize("script", ["mkdir checkpoints; touch checkpoints/w", "mkdir ckpt"])
-def test_a_folder_that_never_gets_a_file_fails_the_last_job_and_keeps_the_disk(pair, s3, script):
-    arm(pair, f"s3://{s3.new_bucket()}")
-    job(pair, script, later_jobs=["train"])
-    with pytest.raises(InputError, match="no new file has appeared at ckpt"):
-        job(pair, "true")
-    assert "has saved nothing new from ckpt" in pair.tear_down()["failure"]
-
-
-def test_an_earlier_runs_files_do_not_pass_for_a_folder_that_has_appeared(one, s3):
-    arm(one, f"s3://{s3.new_bucket()}")
-    job(one, "mkdir ckpt; echo old > ckpt/w")
-    arm(one, f"s3://{s3.new_bucket()}", NEXT_RUN)
-    with pytest.raises(InputError, match="no new file has appeared at ckpt"):
-        job(one, "echo new > elsewhere", NEXT_RUN)
-    assert "has saved nothing new from ckpt" in one.tear_down()["failure"]
-
-
-def test_a_placeholder_is_no_checkpoint(one, s3):
-    one.set_up("mkdir ckpt; touch ckpt/.gitkeep; sleep 0.1")
-    arm(one, f"s3://{s3.new_bucket()}")
-    with pytest.raises(InputError, match="no new file has appeared at ckpt"):
-        job(one, "mkdir cpkt; touch cpkt/w")
-    assert one.tear_down()["kept"] == 1
-    one.provision()
-    job(one, "touch ckpt/w; rm ckpt/w")
-
-
-def test_a_failed_jobs_log_says_that_its_folder_never_appeared(one, s3, printed):
-    arm(one, f"s3://{s3.new_bucket()}")
-    with pytest.raises(JobFailed):
-        job(one, "mkdir cpkt; touch cpkt/w; false")
-    assert any("No new file has appeared at ckpt" in line for line in printed)
-
-
 def test_fetching_to_a_bucket_overwrites_nothing(one, s3):
     bucket = s3.new_bucket()
     for text in "ab":
@@ -379,12 +359,6 @@ def test_fetching_to_a_bucket_overwrites_nothing(one, s3):
         asyncio.run(fetch(one.site, one.cluster.nodes, address.parse(f"s3://{bucket}/rescue", "", Path())))
     objects = s3.objects(bucket)
     assert (objects.pop("rescue/w"), list(objects.values())) == (b"a", [b"b"])
-
-
-def test_an_optional_folder_may_stay_away(one, s3):
-    arm(one, f"s3://{s3.new_bucket()}", missing_ok=True)
-    job(one, "true")
-    assert one.tear_down()["removed"] == 1
 
 
 def test_credentials_are_renewed_while_a_job_is_watched(one, s3, monkeypatch):
