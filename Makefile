@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SLOW := demo scale deploy/test_running.py faults frameworks ui/browser upgrade
-QUICK := $(SLOW:%=--ignore=tests/%) -n 3 --dist loadgroup
+QUICK := $(SLOW:%=--ignore=tests/%) -n 4 --dist loadgroup
 OFFLINE_CONDA := $(CURDIR)/.tools/envs/offline-conda
 
 .PHONY: setup demo test test-demo test-deploy test-ui test-scale test-oldest test-upgrade frameworks faults histories bench
