@@ -173,8 +173,11 @@ class Supervisor:
                 raise _Stop("failed", "a tool that it calls could not be installed")
             execution.enter_users_shell()
         self._check_orders()
+        # On disk first, since a job with no start is taken to have written nothing.
+        self.state["started"] = time.time()
+        files.save(self.job.path / "state.json", self.state)
         child = execution.start_module() if self.spec.get("module") else execution.start_script(devices)
-        self._publish(state="running", started=time.time(), serving=not ports)
+        self._publish(state="running", serving=not ports)
         if ports:
             self._await_ports(ports, child)
         self._wait(child.ended.is_set)
