@@ -102,6 +102,12 @@ class TestKeptDisks:
         driver.ec2.terminate([alive, dead])
         assert_nothing_left(cloud)
 
+    def test_the_disk_of_an_instance_that_is_slow_to_start_is_not_lost(self, cloud, driver, monkeypatch):
+        monkeypatch.setattr(api, "LISTING_GRACE_S", 0)
+        monkeypatch.setattr("tests.rig.cloud.ec2.TRANSITION_S", 1)
+        launched = driver.create(driver.launch(2, use_spot=True))
+        assert [each.id for each in driver.machines()] == [each.id for each in launched]
+
     def test_start_puts_the_disk_under_a_like_instance(self, cloud, driver):
         cloud.profiles.add("trainer")
         cloud.listing_lag = 2

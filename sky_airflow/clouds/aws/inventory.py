@@ -190,18 +190,20 @@ def machines(region: Region, listed: list[Instance], disks: list[Disk]) -> list[
         elif disk.owner:
             orphaned = disk.holder != disk.owner  # If it is attached, its instance is listed late.
         else:
-            orphaned = _never_ran(disk, stillborn)
+            orphaned = _never_ran(disk, listed, stillborn)
         if orphaned:
             found.append(disk.machine(region.name))
     return found
 
 
-def _never_ran(disk: Disk, stillborn: list[Instance]) -> bool:
+def _never_ran(disk: Disk, listed: list[Instance], stillborn: list[Instance]) -> bool:
     """A disk that was never seen attached is either about to be, or left by a launch that came to nothing."""
-    dead = next((each for each in stillborn if each.raw.get("ClientToken") == disk.tags[TOKEN]), None)
+    launched = [each for each in listed if each.raw.get("ClientToken") == disk.tags[TOKEN]]
+    dead = next((each for each in stillborn if each in launched), None)
     disk.tags[LOST] = "It ended before it was seen running."
     if dead and disk.raw["State"] == "available":
         stillborn.remove(dead)
         disk.tags.update(dead.facts())
         return True
-    return api.grace_left(disk.raw["CreateTime"].timestamp()) <= 0
+    is_awaited = any(each.alive and each.root in (None, disk.id) for each in launched)
+    return not is_awaited and api.grace_left(disk.raw["CreateTime"].timestamp()) <= 0
