@@ -122,7 +122,7 @@ async def _places(attempt: Attempt, cluster: Cluster, claim: Claim) -> list[Plac
     if claim.must_be_sought:
         since = min(row["started"] for _, row in claim.rows)
         found = await nodes.ask_all(
-            attempt.site, cluster.nodes, "outputs.surroundings", path=claim["path"], since=since
+            attempt.site, cluster.nodes, "surroundings.places", path=claim["path"], since=since
         )
         places += [place for own in found for place in own]
     return places

@@ -11,7 +11,6 @@ from typing import Any
 
 from sky_airflow.lifecycle import nodes
 from sky_airflow.lifecycle.attempt import Attempt
-from sky_airflow.runner.contents import TICK_S
 from sky_airflow.runner.job import FINAL_STATES, run_of
 from sky_airflow.spec.cluster import Node
 
@@ -24,8 +23,6 @@ class Claim:
 
     rows: list[tuple[Node, Row]]
     published: frozenset[str]
-    #: When the first job started that declared this output.
-    since: float
 
     def __getitem__(self, key: str) -> Any:
         """What all the nodes say alike."""
@@ -68,7 +65,7 @@ class Claim:
     @property
     def must_be_sought(self) -> bool:
         """For one that is held: what lies at its path is saved, or was there before the jobs."""
-        is_new = any(place["newest"] >= self.since - TICK_S for _, place in self.unsaved)
+        is_new = any(place["is_new"] for _, place in self.unsaved)
         return not self.unsaved or (self.is_unaccounted_for and not is_new)
 
     def expiry(self, reap_after: float) -> float | None:
@@ -103,11 +100,9 @@ async def judge(attempt: Attempt, members: Sequence[Node]) -> Verdict:
     reports = await nodes.ask_all(attempt.site, members, "outputs.report")
     published = frozenset(name for report in reports for name in report["published"])
     claims: dict[tuple[str, str], Claim] = {}
-    rows = [(node, row) for node, report in zip(members, reports, strict=True) for row in report["outputs"]]
-    since = {row["sync"]: row["started"] for _, row in sorted(rows, key=lambda pair: -pair[1]["started"])}
-    for node, row in rows:
-        claim = claims.setdefault((row["job"], row["sync"]), Claim([], published, since[row["sync"]]))
-        claim.rows.append((node, row))
+    for node, report in zip(members, reports, strict=True):
+        for row in report["outputs"]:
+            claims.setdefault((row["job"], row["sync"]), Claim([], published)).rows.append((node, row))
     verdict, declined = Verdict(), []
     for claim in claims.values():
         expiry = claim.expiry(attempt.site.settings.reap_after)

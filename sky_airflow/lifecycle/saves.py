@@ -140,7 +140,7 @@ async def _refuse_leftovers(attempt: Attempt, cluster: Cluster, wish: Sync, seen
         )
     if all(own["predates_jobs"] for own in found):
         asked = {"save": wish.declared_as, "path": path}
-        answers = await nodes.ask_all(attempt.site, cluster.nodes, "outputs.strays", **asked)
+        answers = await nodes.ask_all(attempt.site, cluster.nodes, "surroundings.strays", **asked)
         if strays := next(filter(None, answers), None):
             raise InputError(
                 f"{path} holds only files that were there before the job, so nothing was copied. "

@@ -12,50 +12,60 @@ from .node import NodeFolder
 from .transfer_folder import Entries, Folder
 
 
-def predate_jobs(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entries) -> bool:
-    """Whether jobs have run for that save, and none of these files is their work or their checkpoint."""
-    began = first_start(node, save)
-    if began is None or any(entry.changed_ns >= began * 1e9 for entry in entries.values()):
-        return False
-    return not contents.restored(node, folder, entries)
+def started_jobs(node: NodeFolder) -> dict[Job, dict[str, Any]]:
+    """With their saved states."""
+    return {job: state for job in every_job(node) if "started" in (state := job.saved_state())}
 
 
-def fill(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entries) -> bool:
-    """Whether an `interval` folder has had nothing but leftovers. A job may delete its checkpoints."""
-    if writer(node, save, folder, entries):
-        return True
-    is_unchanged = os.stat(folder.root).st_ctime < (first_start(node, save) or 0)
-    return is_unchanged and predate_jobs(node, save, folder, entries)
+class Leftovers:
+    """At the path of one save. `save` has the save's `task`, and its key `sync` in this run."""
 
+    def __init__(self, node: NodeFolder, save: dict[str, Any], started: dict[Job, dict[str, Any]]) -> None:
+        self._node = node
+        syncs = {job: _syncs(job, save["task"]) for job in started}
+        starts = (state["started"] for job, state in started.items() if save["sync"] in syncs[job])
+        #: What changed before this time is no work of the save's jobs. None if none has started.
+        self.began: float | None = min((start - contents.TICK_S for start in starts), default=None)
+        self._of_other_runs = [
+            (job.spec["owner"]["task_id"], state)
+            for job, state in started.items()
+            if syncs[job] - {save["sync"]} and "ended" in state and _is_same_dag_and_folder(job, node, save)
+        ]
 
-def first_start(node: NodeFolder, save: dict[str, Any]) -> float | None:
-    own = (job.saved_state() for job in every_job(node) if save["sync"] in _syncs(job, save["task"]))
-    return min((state["started"] - contents.TICK_S for state in own if "started" in state), default=None)
+    def predate_jobs(self, folder: Folder, entries: Entries) -> bool:
+        """Whether jobs have run for the save, and none of these files is their work or their checkpoint."""
+        return self.began is not None and self._are_old(folder, entries)
 
-
-def writer(node: NodeFolder, save: dict[str, Any], folder: Folder, entries: Entries) -> str | None:
-    """The task whose jobs in other runs wrote all these files for that save. None if any file is not theirs.
-
-    `save` has the save's `task`, and its key `sync` in this run.
-    """
-    jobs = [job for job in every_job(node) if _is_for_another_run(job, node, save)] if entries else []
-    states = [(job.spec["owner"]["task_id"], job.saved_state()) for job in jobs]
-    ended = [(task, state) for task, state in states if {"started", "ended"} <= state.keys()]
-    if not ended or contents.restored(node, folder, entries):
-        return None
-    # A job that is stopped has a moment's grace, in which this run's may have started.
-    began, task = first_start(node, save), None
-    for entry in entries.values():
-        task = next((task for task, state in ended if contents.changed_during(entry, state)), None)
-        if not task or (began and entry.changed_ns >= began * 1e9):
+    def writer(self, folder: Folder, entries: Entries) -> str | None:
+        """The task whose jobs in other runs wrote all these files. None if any file is not theirs."""
+        # A job that is stopped has a moment's grace, in which this run's may have started.
+        if not (self._of_other_runs and self._are_old(folder, entries)):
             return None
-    return task
+        task = None
+        for entry in entries.values():
+            writers = (task for task, state in self._of_other_runs if contents.changed_during(entry, state))
+            if not (task := next(writers, None)):
+                return None
+        return task
+
+    def are_all_at(self, path: str, patterns: Any) -> bool:
+        """Whether an `interval` folder has had nothing else. A job may delete its checkpoints."""
+        try:
+            folder, entries = contents.files_at(path, patterns)
+            is_unchanged = os.stat(folder.root).st_ctime < (self.began or 0)
+            return bool(self.writer(folder, entries)) or (is_unchanged and self.predate_jobs(folder, entries))
+        except OSError:  # The upload reports that.
+            return False
+
+    def _are_old(self, folder: Folder, entries: Entries) -> bool:
+        if self.began and any(entry.changed_ns >= self.began * 1e9 for entry in entries.values()):
+            return False
+        return not contents.restored(self._node, folder, entries)
 
 
-def _is_for_another_run(job: Job, node: NodeFolder, save: dict[str, Any]) -> bool:
+def _is_same_dag_and_folder(job: Job, node: NodeFolder, save: dict[str, Any]) -> bool:
     is_same_dag = (job.spec.get("owner") or {}).get("dag_id") == save["sync"].partition("/")[0]
-    is_same_folder = job.spec.get("workspace", "") == node.workspace
-    return is_same_dag and is_same_folder and bool(_syncs(job, save["task"]) - {save["sync"]})
+    return is_same_dag and job.spec.get("workspace", "") == node.workspace
 
 
 def _syncs(job: Job, task: str) -> set[str]:

@@ -5,32 +5,27 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
-import re
 import time
-from pathlib import Path
 from typing import Any
 
-from . import activity, contents, files, leftovers, saving, workspaces
+from . import activity, contents, files, saving, surroundings, workspaces
 from .contents import TICK_S
 from .job import FINAL_STATES, Job
-from .jobs import every_job, in_workspace
+from .jobs import every_job
+from .leftovers import Leftovers, started_jobs
 from .manifest import digest
-from .mount_table import mounts_inside
 from .node import NodeFolder
-from .stillness import LOG_NAME
 
 
 def report(node: NodeFolder) -> dict[str, Any]:
     """A row for each output of each job that has started, and the snapshots that this node has published."""
     rows, evidence = [], _Evidence(node)
     with activity.busy():
-        for job in every_job(node):
+        for job in evidence.started:
             released = _released(job)
             declared = [output for output in job.spec.get("outputs", []) if output["sync"] not in released]
             state = job.state() if declared else {}
-            if "started" in state:
-                rows += [evidence.about(job, state, output) for output in declared]
+            rows += [evidence.about(job, state, output) for output in declared]
     published = [name for save in evidence.saves for name in save.get("published", [])]
     return {"outputs": rows, "published": published}
 
@@ -54,67 +49,19 @@ def fetched(node: NodeFolder) -> dict[str, list[dict[str, Any]]]:
     return {name: record["fetched"] for name, record in records.items() if record.get("fetched")}
 
 
-def surroundings(node: NodeFolder, path: str | None, since: float) -> list[dict[str, Any]]:
-    """The places in which a job may have left an output that is not at `path`, and that teardown removes."""
-    paths = ["."]
-    if node.record["dedicated"]:
-        ours = re.compile(r"\..*|sky-env|sky_workdir")
-        paths += [f"~/{name}" for name in sorted(os.listdir(node.home)) if not ours.fullmatch(name)]
-    parent = next(filter(Path.is_dir, Path(node.resolve(path or ".")).parents))
-    if node.record["dedicated"] and node.record["login"] and Path.home() not in (parent, *parent.parents):
-        for sibling in sorted(set(parent.iterdir()) - set(Path.home().parents) - {Path.home()}):
-            status = sibling.lstat()
-            paths += [str(sibling)] * (status.st_uid == os.getuid() and status.st_ctime >= since - TICK_S)
-    places = []
-    for each in paths:
-        mounted = mounts_inside(node.resolve(each))
-        exclude = [".git/", *("/" + re.sub(r"[*?[\\]", r"\\\g<0>", point) for point in mounted)]
-        places += [{"path": each, "patterns": {"exclude": exclude}, "since": since - TICK_S}] * (
-            "." not in mounted
-        )
-    return places
-
-
-def strays(node: NodeFolder, save: dict[str, Any], path: str) -> list[str]:
-    """A few of the files that the jobs before this save wrote, and no save takes. Logs and caches aside."""
-    outputs = [output for job in in_workspace(node) for output in job.spec.get("outputs", [])]
-    began = leftovers.first_start(node, save)
-    if not (
-        began and any(each["sync"] == save["sync"] and each.get("expected") == "after" for each in outputs)
-    ):
-        return []
-    written, taken = set(), set()
-    with activity.busy():
-        for place in surroundings(node, path, began):
-            place["patterns"]["exclude"] += [".*", "__pycache__/"]
-            written |= _changed_at(node, place, began)
-        for output in outputs:
-            taken |= _changed_at(node, output, began) if output["path"] else set()
-    if taken and os.path.isfile(node.resolve(path)):  # Such as a configuration, saved beside the model.
-        return []
-    return sorted(name for name in written - taken if not LOG_NAME.search(name))[:3]
-
-
-def _changed_at(node: NodeFolder, place: dict[str, Any], since: float) -> set[str]:
-    with contextlib.suppress(OSError):
-        folder, entries = contents.files_at(node.resolve(place["path"]), place["patterns"])
-        names = (name for name, entry in entries.items() if entry.changed_ns >= since * 1e9)
-        return {os.path.realpath(folder.path(name)) for name in names}
-    return set()
-
-
 def _released(job: Job) -> list[str]:
     return files.load(job.path / "released.json").get("syncs", [])
 
 
 class _Evidence:
     def __init__(self, node: NodeFolder) -> None:
-        self._node, self.saves = node, saving.every_save(node)
+        self._node, self.saves, self.started = node, saving.every_save(node), started_jobs(node)
         self._saved = contents.saved(node)
         # A save that a later try knows as optional has been made so for the earlier ones too.
         declared = (output for job in every_job(node) for output in job.spec.get("outputs", []))
         self._optional = {output["sync"] for output in declared if output.get("optional")}
         self._compared: dict[str, dict[str, Any]] = {}
+        self._leftovers: dict[tuple[str, str], Leftovers] = {}
 
     def about(self, job: Job, state: dict[str, Any], output: dict[str, Any]) -> dict[str, Any]:
         """`places` are where files lie. `confirmed` says that a save has found the output since the job."""
@@ -130,12 +77,14 @@ class _Evidence:
         if job.spec.get("rank") and not output["all_nodes"]:  # Given up. Only how the job ended here counts.
             covered = False
         elif state["state"] in FINAL_STATES:
-            sources = sources if is_known else sources + surroundings(node, output["path"], state["started"])
+            sources += [] if is_known else surroundings.places(node, output["path"], state["started"])
             places = [self._compare(node, source, "expected" not in output) for source in sources]
             covered = is_known and all(place["files"] and place["saved_at"] >= ended for place in places)
         if "expected" not in output and not confirmed:
             confirmed = _saved_by_first_release(node, output, ended)
             places = places if is_known or not confirmed else []
+        leftovers = self._leftovers_for(node, output)
+        began = leftovers.began or state["started"] - TICK_S
         return {
             **{key: output.get(key) for key in ("sync", "task", "path", "item")},
             **{key: state.get(key) for key in ("state", "exit_code", "started", "ended", "standby")},
@@ -144,10 +93,22 @@ class _Evidence:
             "workspace": node.workspace,
             "expected": bool(expected) and not (output["sync"] in self._optional and is_known),
             "confirmed": confirmed or covered,
-            "left_over": bool(output.get("interval")) and _is_left_over(node, output, places),
+            # A plain save refuses such files by itself. A periodic one cannot tell before its job has ended.
+            "left_over": bool(output.get("interval"))
+            and all(leftovers.are_all_at(place["where"], place["patterns"]) for place in places),
             "sought": [source["path"] for source in sources if "since" not in source],
-            "places": [place for place in places if place["files"] and (expected or "since" not in place)],
+            "places": [
+                {**place, "is_new": place["newest"] >= began}
+                for place in places
+                if place["files"] and (expected or "since" not in place)
+            ],
         }
+
+    def _leftovers_for(self, node: NodeFolder, output: dict[str, Any]) -> Leftovers:
+        key = node.workspace, output["sync"]
+        if key not in self._leftovers:
+            self._leftovers[key] = Leftovers(node, output, self.started)
+        return self._leftovers[key]
 
     def _saves_for(self, output: dict[str, Any]) -> tuple[list[dict[str, Any]], bool]:
         """Also whether every instance of a mapped sync that is meant for this job has begun."""
@@ -199,14 +160,6 @@ class _Evidence:
             "saved_at": 0 if unsaved else min((row[2] for row in equal), default=saved_until),
             "awaits": sorted({row[3] for row in equal if row[3]}),
         }
-
-
-def _is_left_over(node: NodeFolder, output: dict[str, Any], places: list[dict[str, Any]]) -> bool:
-    """A plain save refuses such files by itself. A periodic one cannot tell before its job has ended."""
-    with contextlib.suppress(OSError):
-        found = (contents.files_at(place["where"], place["patterns"]) for place in places)
-        return all(leftovers.fill(node, output, *each) for each in found)
-    return False
 
 
 def _date_of_first_release(node: NodeFolder, source: dict[str, Any]) -> float:

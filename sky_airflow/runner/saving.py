@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import activity, contents, files, leftovers, manifest
+from . import activity, contents, files, manifest
 from .jobs import in_workspace
+from .leftovers import Leftovers, started_jobs
 from .node import NodeFolder
 from .patterns import split_local_glob
 from .transfer_folder import Entries, Entry, Folder
@@ -43,13 +44,14 @@ def look(node: NodeFolder, token: str, place: dict[str, Any], task: dict[str, An
     files.save(_draft(node, token), {**seen, "entries": entries, "began": began})
     given = [name for name, is_own in contents.restored(node, folder, entries).items() if not is_own]
     given += _from_an_earlier_save(node, entries)
+    leftovers = Leftovers(node, task, started_jobs(node)) if task else None
     return {
         **seen,
         "manifest": described,
         "given": given,
         "exists": os.path.exists(root),
-        "left_by": task and leftovers.writer(node, task, folder, entries),
-        "predates_jobs": task and leftovers.predate_jobs(node, task, folder, entries),
+        "left_by": leftovers and leftovers.writer(folder, entries),
+        "predates_jobs": leftovers and leftovers.predate_jobs(folder, entries),
         "nearby": None if entries else _newest_near(root),
     }
 

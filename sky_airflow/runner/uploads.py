@@ -10,9 +10,10 @@ import threading
 import time
 from typing import Any
 
-from . import contents, files, leftovers, preemption, saving, snapshots, writers
+from . import contents, files, preemption, saving, snapshots, writers
 from .interval import Interval, covering
 from .job import Job, boot_id
+from .leftovers import Leftovers, started_jobs
 from .log import say
 from .manifest import digest
 from .mounts import every_mount
@@ -81,22 +82,18 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
         except Refusal as problem:
             problems.append(problem)
         has_files = interval.rank < interval.ranks and contents.has_files(interval.path, interval.patterns)
+        is_empty = not interval.state().get("appeared")
         if has_files:
             outcome["addresses"].append(interval.address)
-        if _is_left_over(interval) if has_files else not interval.state().get("appeared"):
+            leftovers = Leftovers(node, interval.save, started_jobs(node))
+            is_empty = leftovers.are_all_at(interval.path, interval.patterns)
+        if is_empty:
             outcome["empty"].append(interval.save["task"])
             if not (interval.rank or repeats):
                 say(f"No new file has appeared at {interval.save['path']}, for {interval.address}.")
     if problems:
         raise Refusal("\n".join(map(str, problems)), problems[0].kind)
     return outcome
-
-
-def _is_left_over(interval: Interval) -> bool:
-    with contextlib.suppress(OSError):  # The upload has reported that.
-        found = contents.files_at(interval.path, interval.patterns)
-        return leftovers.fill(interval.node, interval.save, *found)
-    return False
 
 
 class _Uploader:
