@@ -73,6 +73,8 @@ def shrink_disk(run):
 def fill_disk(run):
     """It stays full through teardown."""
     machine = run.victim().machine
+    if run.task == "job":  # An upload under way holds scratch copies, and would free their room afterwards.
+        patiently(lambda: "ckpt/shared" in run.site.store.objects(run.run_id), "the first upload", 120)
     machine.run("mountpoint /home/ubuntu && ! head -c 17M /dev/zero > /home/ubuntu/filler")
     run.release()
     run.reach("teardown")
