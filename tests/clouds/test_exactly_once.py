@@ -145,6 +145,17 @@ def test_a_fault_at_any_call_leaves_no_duplicate_and_no_machine(fake, site, monk
 
 
 @on_both
+def test_a_new_machine_that_is_not_listed_is_expected_only_for_a_while(fake, site, monkeypatch):
+    driver = Driver(site, f"{fake.name}/{REGIONS[fake.name][0]}")
+    driver.provision()
+    new = [node.model_copy(update={"ready": False}) for node in driver.cluster.nodes]
+    fake.instances()[0].hidden_for = 1000
+    for lag_s, expected in ((600, new), (0, [])):
+        monkeypatch.setattr("sky_airflow.clouds.vm.launcher.LISTING_LAG_S", lag_s)
+        assert asyncio.run(clouds.named(fake.name, site).refresh(new)) == expected
+
+
+@on_both
 def test_machines_go_when_they_cannot_be_looked_at_after_launch(fake, site):
     looks = ("DescribeInstances", "instances.list", "instances.aggregatedList")
     launched = []
