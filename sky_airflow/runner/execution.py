@@ -91,6 +91,16 @@ class Execution:
         if periodic:
             self._uploader = self._start_runner("uploads", self.spec["id"], "periodic")
 
+    def torn_files(self) -> list[str]:
+        """Those in periodically uploaded folders whose writers were killed in the middle of a save."""
+        if not self.job.killings.exists():
+            return []
+        from .interval import covering
+        from .killings import torn_files
+
+        intervals = covering(self.node, self.spec["owner"])
+        return [path for interval in intervals for path in torn_files(self.job, interval)]
+
     def drain(self, patience_s: float) -> None:
         """Wait for the output. A process left in the background may keep its pipe open for good."""
         if self._uploader:

@@ -6,15 +6,13 @@ import math
 import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import contents, files, saving
 from .job import Job, boot_id, run_of
 from .jobs import in_workspace
 from .node import NodeFolder
-
-if TYPE_CHECKING:
-    from .stillness import Moment
+from .stillness import Moment, Watch
 
 #: In place of the mark of a set of nodes: the folder needs no restore on whichever they are.
 ANY_NODES = "any"
@@ -43,6 +41,13 @@ class Interval:
 
     def update(self, **changes: Any) -> None:
         files.save(self.file("state"), {**self.state(), **changes})
+
+    def watch(self) -> Watch:
+        """One that knows what the uploads so far have seen."""
+        state = self.state()
+        watch = Watch(self.path, self.patterns, state.get("background", []))
+        watch.before = {name: (row[0], row[1]) for name, row in state.get("files", {}).items()}
+        return watch
 
     def covers(self, owner: dict[str, Any]) -> bool:
         indexes = {self.owner.get("map_index", -1), owner.get("map_index", -1)} - {-1}

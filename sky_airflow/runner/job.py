@@ -5,6 +5,7 @@ state.json   how far it is; only its supervisor writes this, for as long as it l
 socket       answers while the supervisor lives, and sends a byte whenever there is news
 script.sh, rerun.sh, log, result.json, metrics.jsonl
 released.json   those of its outputs that need no proof any more
+killings.json   the files whose writers were killed in the middle of a save, and when
 displaced       there once another DAG run has taken over its working folder
 admit, go, release, cancel, done-<rank>   empty files through which the supervisor is told what to do
 """
@@ -38,6 +39,7 @@ class Job:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.marker = str(path)
+        self.killings = path / "killings.json"
 
     @functools.cached_property
     def spec(self) -> dict[str, Any]:

@@ -120,7 +120,10 @@ class Watch:
             self._steady, self._steady_since = steady, min(now, newest / 1e9)
         return Moment(folder, entries, set(loose), self._steady_since, now)
 
-    def may_be_log(self, folder: Folder, name: str) -> bool:
+    def may_be_checkpoint(self, folder: Folder, name: str, entry: Entry) -> bool:
+        return bool(entry.size or name in self.before) and not self._may_be_log(folder, name)
+
+    def _may_be_log(self, folder: Folder, name: str) -> bool:
         """Lines of text that carry on what was last taken. A checkpoint also grows, but has no lines."""
         if LOG_NAME.search(name):
             return True
@@ -138,7 +141,7 @@ class Watch:
         if LOG_NAME.search(name):
             return True
         with contextlib.suppress(OSError):
-            if self.may_be_log(folder, name):
+            if self._may_be_log(folder, name):
                 self._beginnings[name] = entry.size, contents.short(file_digest(path, entry.size))
                 is_live = earlier and (is_open or name in self._logs or entry.size > earlier[0])
                 return bool(earlier and is_live and _begins_with(path, *earlier))

@@ -119,6 +119,8 @@ class Supervisor:
             return {"state": "lost", "problem": "the machine shut down", "rebooted": True}
         if exit_code:
             return {"state": "failed", "exit_code": exit_code}
+        if torn := self.execution.torn_files():
+            return {"state": "failed", "problem": f"a process was killed while it was saving {torn[0]}"}
         if once:
             files.save(self.node.section("setups") / once["key"], once)
         return {"state": "succeeded", "exit_code": 0}

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from . import contents, files, preemption, saving, snapshots, writers
+from . import contents, files, killings, preemption, saving, snapshots, writers
 from .interval import Interval, covering
 from .job import Job, boot_id
 from .leftovers import Leftovers, started_jobs
@@ -21,7 +21,7 @@ from .node import NodeFolder
 from .processes import GRACE_S
 from .publishing import publish
 from .shelf import Shelf
-from .stillness import SETTLE_S, Moment, Watch
+from .stillness import SETTLE_S, Moment
 from .syncing import end, program, report
 from .transfer import End, newest, patiently, transfer
 from .wire import Refusal
@@ -53,12 +53,15 @@ def main() -> None:
 
 def _keep_uploading(node: NodeFolder, job: Job) -> None:
     spot, uploaders, warned = node.record.get("spot"), {}, threading.Event()
-    saves = writers.Saves(job.path / "saves.json")
+    saves, witness = writers.Saves(job.path / "saves.json"), killings.Witness(job)
     while True:
         _await_next_look()
+        intervals = covering(node, job.spec["owner"])
+        under_way = {inode: each for inode, each in writers.open_for_writing().items() if each.is_saving}
+        witness.follow(list(under_way.values()), intervals)
         with contextlib.suppress(OSError):  # The disk may be full.
-            saves.look()
-        for interval in covering(node, job.spec["owner"]):
+            saves.note(under_way)
+        for interval in intervals:
             if interval.rank < interval.ranks and interval.id not in uploaders:
                 uploaders[interval.id] = _Uploader(interval, job, saves)
                 threading.Thread(target=uploaders[interval.id].keep_going, args=[warned], daemon=True).start()
@@ -98,9 +101,7 @@ def _upload_last(node: NodeFolder, job: Job, repeats: bool) -> dict[str, Any]:
 
 class _Uploader:
     def __init__(self, interval: Interval, job: Job, saves: writers.Saves | None = None) -> None:
-        self._interval, self._job, self._saves, state = interval, job, saves, interval.state()
-        self._watch = Watch(interval.path, interval.patterns, state.get("background", []))
-        self._watch.before = {name: (row[0], row[1]) for name, row in state.get("files", {}).items()}
+        self._interval, self._job, self._saves, self._watch = interval, job, saves, interval.watch()
         self._patience_s = min(max(interval.armed["interval_s"], 10), 60)
         self._taken: Any = None
 
@@ -149,6 +150,8 @@ class _Uploader:
             waited_s = time.monotonic() - began
             doubtful = self._saves.doubtful() if self._saves else ()
             if moment := self._watch.still(waited_s, patience_s, doubtful):
+                if killings.torn_files(self._job, self._interval):
+                    return False
                 try:
                     return self._upload(moment)
                 except snapshots.Overtaken:
@@ -244,14 +247,13 @@ class _Uploader:
             name
             for name, entry in moment.entries.items()
             if name not in loose
-            and (entry.size or name in self._watch.before)
             and (
                 entry.inode in was_open
                 or (entry.inode in orphaned and entry.changed_ns > taken)
                 or (was_killed and _is_interrupted(entry.changed_ns / 1e9, ending))
             )
-            and not self._watch.may_be_log(moment.folder, name)
-        )
+            and self._watch.may_be_checkpoint(moment.folder, name, entry)
+        ) or killings.torn_files(self._job, self._interval)
         if doubtful:
             self._interval.update(is_torn=True)
         return doubtful

@@ -23,23 +23,34 @@ class Writer(NamedTuple):
     pid: str
     #: It writes as in a save, once from front to back, and not as to a log or a database.
     is_saving: bool
+    descriptor: str
+    path: str
+
+    def is_open(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{self.pid}/fd/{self.descriptor}") == self.path
+        return False
 
 
 def open_for_writing() -> dict[Inode, Writer]:
-    """Among the processes that we may look at."""
-    inodes = {}
+    """Among the processes that we may look at. Of those that share a file, the first: the rest inherit it."""
+    inodes: dict[Inode, Writer] = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                link = f"/proc/{pid}/fd/{descriptor}"
                 with contextlib.suppress(OSError, IndexError):
-                    if os.lstat(link).st_mode & stat.S_IWUSR and stat.S_ISREG(
-                        (file := os.stat(link)).st_mode
-                    ):
-                        info = Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text()
-                        flags = int(info.split("flags:")[1].split()[0], 8)
-                        inodes[file.st_dev, file.st_ino] = Writer(pid, not flags & (os.O_RDWR | os.O_APPEND))
+                    if found := _written_through(pid, descriptor):
+                        inodes.setdefault(*found)
     return inodes
+
+
+def _written_through(pid: str, descriptor: str) -> tuple[Inode, Writer] | None:
+    link = f"/proc/{pid}/fd/{descriptor}"
+    if not (os.lstat(link).st_mode & stat.S_IWUSR and stat.S_ISREG((file := os.stat(link)).st_mode)):
+        return None
+    flags = int(Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text().split("flags:")[1].split()[0], 8)
+    is_saving = not flags & (os.O_RDWR | os.O_APPEND)
+    return (file.st_dev, file.st_ino), Writer(pid, is_saving, descriptor, os.readlink(link))
 
 
 class Saves:
@@ -50,9 +61,9 @@ class Saves:
         self._pids: dict[Inode, str] = {}
         self._orphaned: dict[Inode, float] = {}
 
-    def look(self) -> None:
+    def note(self, saving: dict[Inode, Writer]) -> None:
         now, before = time.time(), self._pids
-        pids = {inode: writer.pid for inode, writer in open_for_writing().items() if writer.is_saving}
+        pids = {inode: writer.pid for inode, writer in saving.items()}
         if pids != before:
             left = {inode: now for inode, pid in before.items() if inode not in pids and not _is_alive(pid)}
             recent = {inode: when for inode, when in self._orphaned.items() if when > now - LAUNCHER_EXIT_S}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shlex
 import time
 from pathlib import Path
 
@@ -128,6 +129,49 @@ def test_a_worker_that_dies_under_its_launcher_leaves_the_whole_checkpoint(one, 
     with pytest.raises(JobFailed, match="exit code 1"):
         job(one, "bash -c 'exec > ckpt/w; echo -n ha; sleep 1.5; kill -9 $$'; sleep 3; exit 1")
     assert (s3.objects(bucket), one.tear_down()["kept"]) == ({"w": b"whole"}, 1)
+
+
+def killed_in(save):
+    """Its parent is slow to collect it, which stands in for the time that a large process takes to die."""
+    command = f"{save}; sleep 1.5; kill -9 $$"
+    parent = f"import os, subprocess, time; child = subprocess.Popen({command!r}, shell=True)"
+    parent += "; os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT); time.sleep(1)"
+    return f"python3 -c {shlex.quote(parent)}"
+
+
+@pytest.mark.parametrize(
+    ("then", "failure"),
+    [
+        ("| tee ckpt/train.log", r"killed while it was saving \S*/ckpt/w"),
+        ("; sleep 8; exit 1", "exit code 1"),
+    ],
+)
+def test_a_script_that_outlives_a_killed_save_fails_and_leaves_the_whole_checkpoint(one, s3, then, failure):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}")
+    job(one, "mkdir ckpt; echo -n whole > ckpt/w")
+    with pytest.raises(JobFailed, match=failure):
+        job(one, killed_in("exec > ckpt/w; printf ha") + then, work="train")
+    assert s3.objects(bucket)["w"] == b"whole"
+    job(one, "[ $(cat ckpt/w) = whole ]", work="train")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        killed_in("exec > ckpt/w; printf ha") + "; printf whole > ckpt/w",
+        killed_in("exec > ckpt/x; printf ha") + "; rm ckpt/x; printf whole > ckpt/w",
+        killed_in("exec > ckpt/w; printf whole; sleep 1; exec >&-"),
+        killed_in("exec > elsewhere; printf ha") + "; printf whole > ckpt/w",
+        killed_in("exec > ckpt/output 2> ckpt/errors; echo line; printf whole > ckpt/w"),
+    ],
+    ids=["saved again", "deleted", "after the save", "outside the folder", "redirected output"],
+)
+def test_a_killing_that_tore_no_checkpoint_is_the_scripts_own_business(one, s3, script):
+    bucket = s3.new_bucket()
+    arm(one, f"s3://{bucket}")
+    job(one, f"mkdir ckpt; {script}")
+    assert s3.objects(bucket)["w"] == b"whole"
 
 
 @pytest.mark.parametrize("victim", ["$$", "$PPID $$"], ids=["script", "runner"])
