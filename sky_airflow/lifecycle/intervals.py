@@ -112,7 +112,8 @@ async def conclude(
         if is_empty and is_owed and not await _may_still_be_written(attempt, cluster, later_jobs):
             raise InputError(
                 f"The job succeeded, but no new file has appeared at {output.path}, "
-                f"which the task {output.task!r} uploads. {how_to_mend(output.task)}"
+                f"which the task {output.task!r} uploads. {how_to_mend(output.task)} "
+                "Cleared alone, it saves what the job made. Clearing this task too runs the job again."
             )
     return sorted(_listed(reports, "addresses"))
 

@@ -32,9 +32,9 @@ def test_either_advice_for_a_folder_that_never_appeared_works(one, s3, change):
         job(one, script, work="train")
     one.armed.clear()
     arm(one, f"s3://{bucket}", **change)
+    assert s3.objects(bucket) == ({"w": b"1"} if "source" in change else {})
     job(one, script, work="train")
     assert one.tear_down()["removed"] == 1
-    assert s3.objects(bucket) == ({"w": b"1"} if "source" in change else {})
 
 
 def test_a_placeholder_is_no_checkpoint(one, s3):
