@@ -22,6 +22,7 @@ from sky_airflow.transport.threads import together
 Seen = dict[str, Any]
 
 _ADVICE = how_to_mend("this task")
+_PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")
 
 
 @dataclass(frozen=True)
@@ -139,13 +140,16 @@ async def _refuse_leftovers(attempt: Attempt, cluster: Cluster, wish: Sync, seen
             f"Check that {writer} >> {wish.declared_as['task']}, and that the job writes there. {_ADVICE}"
         )
     if all(own["predates_jobs"] for own in found):
-        asked = {"save": wish.declared_as, "path": path}
+        asked = {"save": wish.declared_as, "source": {"path": path, "patterns": wish.patterns}}
         answers = await nodes.ask_all(attempt.site, cluster.nodes, "surroundings.strays", **asked)
         if strays := next(filter(None, answers), None):
             raise InputError(
-                f"{path} holds only files that were there before the job, so nothing was copied. "
+                f"{path} holds only logs or files that were there before the job, so nothing was copied. "
                 f"The job wrote others, such as {', '.join(strays)}. {_ADVICE}"
             )
+        names = {name for own in found for name in of_kind("file", own["manifest"])}
+        if names and all(posixpath.basename(name) in _PLACEHOLDERS for name in names):
+            raise InputError(f"{path} holds only {min(names)}, so nothing was copied. {_ADVICE}")
 
 
 def _shares(cluster: Cluster, wish: Sync, seen: list[Seen], is_folder: bool) -> list[_Share]:

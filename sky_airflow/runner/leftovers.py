@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from . import contents
@@ -10,6 +11,16 @@ from .job import Job
 from .jobs import every_job
 from .node import NodeFolder
 from .transfer_folder import Entries, Folder
+
+#: `| tee model/train.log` puts a new file at a path, wherever the model goes.
+PRINTED = re.compile(r"\.log$|(^|/)log\.txt$")
+
+
+def without_printed(place: dict[str, Any], entries: Entries) -> Entries:
+    """All of them, if the source's path or patterns show that it is meant for logs."""
+    if "log" in f"{place['path']} {place['patterns']}".lower():
+        return entries
+    return {name: entry for name, entry in entries.items() if not PRINTED.search(name)}
 
 
 def started_jobs(node: NodeFolder) -> dict[Job, dict[str, Any]]:
@@ -23,9 +34,11 @@ class Leftovers:
     def __init__(self, node: NodeFolder, save: dict[str, Any], started: dict[Job, dict[str, Any]]) -> None:
         self._node = node
         syncs = {job: _syncs(job, save["task"]) for job in started}
-        starts = (state["started"] for job, state in started.items() if save["sync"] in syncs[job])
+        own = [state for job, state in started.items() if save["sync"] in syncs[job]]
+        own.sort(key=lambda state: state["started"])
         #: What changed before this time is no work of the save's jobs. None if none has started.
-        self.began: float | None = min((start - contents.TICK_S for start in starts), default=None)
+        self.began: float | None = own[0]["started"] - contents.TICK_S if own else None
+        self.has_job_succeeded = bool(own) and own[-1].get("exit_code") == 0
         self._of_other_runs = [
             (job.spec["owner"]["task_id"], state)
             for job, state in started.items()

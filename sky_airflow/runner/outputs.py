@@ -12,7 +12,7 @@ from . import activity, contents, files, saving, surroundings, workspaces
 from .contents import TICK_S
 from .job import FINAL_STATES, Job
 from .jobs import every_job
-from .leftovers import Leftovers, started_jobs
+from .leftovers import Leftovers, started_jobs, without_printed
 from .manifest import digest
 from .node import NodeFolder
 
@@ -152,10 +152,10 @@ class _Evidence:
         equal = [
             rows[name] for name, now in contents.digests(node, folder, alike).items() if now == rows[name][1]
         ]
-        unsaved = len(open_) - len(equal)
+        unsaved, work = len(open_) - len(equal), without_printed(place, entries)
         return {
             "files": len(entries),
-            "newest": max((entry.changed_ns for entry in entries.values()), default=0) / 1e9,
+            "newest": max((entry.changed_ns for entry in work.values()), default=0) / 1e9,
             "unsaved": unsaved,
             "saved_at": 0 if unsaved else min((row[2] for row in equal), default=saved_until),
             "awaits": sorted({row[3] for row in equal if row[3]}),

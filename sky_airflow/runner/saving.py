@@ -14,7 +14,7 @@ from typing import Any
 
 from . import activity, contents, files, manifest
 from .jobs import in_workspace
-from .leftovers import Leftovers, started_jobs
+from .leftovers import Leftovers, started_jobs, without_printed
 from .node import NodeFolder
 from .patterns import split_local_glob
 from .transfer_folder import Entries, Entry, Folder
@@ -45,13 +45,15 @@ def look(node: NodeFolder, token: str, place: dict[str, Any], task: dict[str, An
     given = [name for name, is_own in contents.restored(node, folder, entries).items() if not is_own]
     given += _from_an_earlier_save(node, entries)
     leftovers = Leftovers(node, task, started_jobs(node)) if task else None
+    # A job that failed may have left nothing but its log.
+    work = without_printed(place, entries) if leftovers and leftovers.has_job_succeeded else entries
     return {
         **seen,
         "manifest": described,
         "given": given,
         "exists": os.path.exists(root),
-        "left_by": leftovers and leftovers.writer(folder, entries),
-        "predates_jobs": leftovers and leftovers.predate_jobs(folder, entries),
+        "left_by": leftovers and leftovers.writer(folder, work),
+        "predates_jobs": leftovers and leftovers.predate_jobs(folder, work),
         "nearby": None if entries else _newest_near(root),
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 from . import activity, contents
 from .contents import TICK_S
 from .jobs import in_workspace
-from .leftovers import Leftovers, started_jobs
+from .leftovers import PRINTED, Leftovers, started_jobs
 from .mount_table import mounts_inside
 from .node import NodeFolder
 from .stillness import LOG_NAME
@@ -38,7 +38,7 @@ def places(node: NodeFolder, path: str | None, since: float) -> list[dict[str, A
     return found
 
 
-def strays(node: NodeFolder, save: dict[str, Any], path: str) -> list[str]:
+def strays(node: NodeFolder, save: dict[str, Any], source: dict[str, Any]) -> list[str]:
     """A few of the files that the jobs before this save wrote, and no save takes. Logs and caches aside."""
     outputs = [output for job in in_workspace(node) for output in job.spec.get("outputs", [])]
     began = Leftovers(node, save, started_jobs(node)).began
@@ -48,13 +48,15 @@ def strays(node: NodeFolder, save: dict[str, Any], path: str) -> list[str]:
         return []
     written, taken = set(), set()
     with activity.busy():
-        for place in places(node, path, began):
+        for place in places(node, source["path"], began):
             place["patterns"]["exclude"] += [".*", "__pycache__/"]
             written |= _changed_at(node, place, began)
         for output in outputs:
             taken |= _changed_at(node, output, began) if output["path"] else set()
-    if taken and os.path.isfile(node.resolve(path)):  # Such as a configuration, saved beside the model.
-        return []
+        printed = _changed_at(node, source, began)
+    is_work_saved = not all(map(PRINTED.search, taken))
+    if is_work_saved and (printed or os.path.isfile(node.resolve(source["path"]))):
+        return []  # Logs or a configuration, saved beside the model.
     return sorted(name for name in written - taken if not LOG_NAME.search(name))[:3]
 
 

@@ -130,6 +130,7 @@ def test_fetching_leaves_a_running_jobs_outputs_to_it(local, tmp_path):
     [
         (None, False, None),
         ("echo -n new > modle", False, None),
+        ("echo -n new > modle; echo line > model/train.log", False, None),
         ("true", True, {"w": b"w"}),
         (MAKE, False, {"w": b"w"}),
         ("echo -n x > model/x", False, {"w": b"w", "x": b"x"}),
@@ -172,6 +173,41 @@ def test_what_came_with_the_code_does_not_pass_for_the_model(trio, tmp_path, old
         trio.sync("model", out, declared_as=SAVE)
         assert contents(out) == {"w": b"w"}
     assert trio.tear_down()["removed"] == 3
+
+
+@pytest.mark.parametrize(
+    ("code", "script", "cause", "rescued"),
+    [
+        ("out/.gitkeep", f"{MAKE}; echo line > out/train.log", "only logs.*model/w", "model/w"),
+        ("train.py", f"{MAKE}; mkdir out; echo line > out/log.txt", "only logs.*model/w", "model/w"),
+        ("out/.gitkeep", f"{MAKE}; mv model .hidden", "only .gitkeep", ".hidden/w"),
+    ],
+)
+def test_a_log_or_a_placeholder_does_not_pass_for_the_model(local, tmp_path, code, script, cause, rescued):
+    local.set_up("sleep 0.1", workdir=write(tmp_path / "code", {code: ""}))
+    local.run(script, outputs=model("out"))
+    with pytest.raises(InputError, match=cause):
+        local.sync("out", tmp_path / "out", declared_as=SAVE)
+    assert local.tear_down()["kept"] == 1
+    assert fetched(local, tmp_path / "fetched")[rescued] == b"w"
+
+
+@pytest.mark.parametrize(
+    ("folder", "rest", "others"),
+    [
+        ("logs", "touch data", []),
+        ("out", "true", []),
+        ("out", f"touch data; {MAKE}", ["model"]),
+        ("out", "touch data; false", []),
+    ],
+    ids=["named for logs", "nothing else written", "beside the model", "of a failed job"],
+)
+def test_a_folder_of_logs_can_be_saved(local, tmp_path, folder, rest, others):
+    outputs = model(folder) + [each for path in others for each in model(path, sync="other", task="other")]
+    with contextlib.suppress(JobFailed):
+        local.run(f"mkdir {folder}; echo -n line > {folder}/train.log; {rest}", outputs=outputs)
+    local.sync(folder, tmp_path / "out", declared_as=SAVE)
+    assert contents(tmp_path / "out") == {"train.log": b"line"}
 
 
 @pytest.mark.parametrize(
