@@ -1,5 +1,6 @@
 """Waits on behalf of a deferred phase."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from importlib import import_module
 from typing import Any
@@ -10,6 +11,8 @@ from sky_airflow.lifecycle.attempt import Wait
 from sky_airflow.operators.site import AirflowSite
 from sky_airflow.spec.errors import SkyError
 from sky_airflow.transport.threads import in_thread
+
+_LINGER_S = 3
 
 
 class SkyTrigger(BaseTrigger):
@@ -37,6 +40,10 @@ class SkyTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         await self._revive().abandon(AirflowSite(self.conn_ids))
+
+    async def cleanup(self) -> None:
+        """A triggerer closes a finished trigger's log with lines still unread. The task does not wait for this."""
+        await asyncio.sleep(_LINGER_S)
 
     def _revive(self) -> Wait:
         module, name = self.kind.split(".")

@@ -1,7 +1,9 @@
 """A crash of Airflow never starts a job again. Only a retry of a failed script does."""
 
 import re
+import time
 
+import psutil
 import pytest
 
 from tests.rig.airflow import kill_triggerer, poll
@@ -74,6 +76,25 @@ def test_jobs_outlive_the_triggerer(site):
     for run in runs:
         finish_and_check(run, exit_codes[run.dag_id])
         assert run.tasks()["job"]["try_number"] == 1
+
+
+@pytest.mark.group("busy triggerer")
+def test_a_busy_triggerer_loses_none_of_a_jobs_last_lines(site):
+    runs = [site.trigger("deferred_local", f"{WAIT}\nseq -f 'step %g.' 20") for _ in range(3)]
+    for run in runs:
+        run.wait_for_trigger("job")
+    log_writer = psutil.Process(site.airflow.processes["triggerer"].pid)
+    for run in runs:
+        log_writer.suspend()
+        try:
+            run.release()
+            time.sleep(1.5)
+        finally:
+            log_writer.resume()
+        time.sleep(0.1)
+    for run in runs:
+        run.assert_ends("success")
+    assert [steps(run) for run in runs] == [list(range(1, 21))] * len(runs)
 
 
 @pytest.mark.parametrize("dag_id", ["deferred_ssh", "blocking_ssh"])
