@@ -113,7 +113,8 @@ async def conclude(
             raise InputError(
                 f"The job succeeded, but no new file has appeared at {output.path}, "
                 f"which the task {output.task!r} uploads. {how_to_mend(output.task)} "
-                "Cleared alone, it saves what the job made. Clearing this task too runs the job again."
+                f"Clearing {output.task} alone saves what the job made, and leaves this task failed. "
+                "Clearing both runs the job again."
             )
     return sorted(_listed(reports, "addresses"))
 

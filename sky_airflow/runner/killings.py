@@ -12,8 +12,9 @@ from . import contents, files
 from .interval import Interval
 from .job import Job
 from .patterns import split_local_glob
+from .processes import GRACE_S
 from .stillness import LOG_NAME
-from .writers import LAUNCHER_EXIT_S, Writer
+from .writers import Writer
 
 #: A signal shows only while the process frees its memory, which takes about 10 ms for 100 MB.
 _POLL_S = 0.004
@@ -68,11 +69,11 @@ def torn_files(job: Job, interval: Interval) -> list[str]:
         for name, entry in entries.items()
         if watch.may_be_checkpoint(folder, name, entry)
     }
-    latest = max(changed.values(), default=0)
+    latest = max(changed.values(), default=0)  # Fellow workers may write on for a moment.
     return sorted(
         path
         for path, when in killed.items()
-        if path in changed and changed[path] <= when + contents.TICK_S and latest < when + LAUNCHER_EXIT_S
+        if path in changed and changed[path] <= when + contents.TICK_S and latest < when + GRACE_S
     )
 
 

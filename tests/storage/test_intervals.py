@@ -160,12 +160,13 @@ def test_a_script_that_outlives_a_killed_save_fails_and_leaves_the_whole_checkpo
     "script",
     [
         killed_in("exec > ckpt/w; printf ha") + "; printf whole > ckpt/w",
+        killed_in("exec > ckpt/w.tmp1; printf ha") + "; sleep 5; printf whole > ckpt/w",
         killed_in("exec > ckpt/x; printf ha") + "; rm ckpt/x; printf whole > ckpt/w",
         killed_in("exec > ckpt/w; printf whole; sleep 1; exec >&-"),
         killed_in("exec > elsewhere; printf ha") + "; printf whole > ckpt/w",
         killed_in("exec > ckpt/output 2> ckpt/errors; echo line; printf whole > ckpt/w"),
     ],
-    ids=["saved again", "deleted", "after the save", "outside the folder", "redirected output"],
+    ids=["saved again", "went on", "deleted", "after the save", "outside the folder", "redirected output"],
 )
 def test_a_killing_that_tore_no_checkpoint_is_the_scripts_own_business(one, s3, script):
     bucket = s3.new_bucket()
