@@ -42,7 +42,7 @@ class SkyTrigger(BaseTrigger):
         await self._revive().abandon(AirflowSite(self.conn_ids))
 
     async def cleanup(self) -> None:
-        """A triggerer closes a finished trigger's log with lines still unread. The task does not wait for this."""
+        """A triggerer closes a finished trigger's log with lines still unread. The task goes on meanwhile."""
         await asyncio.sleep(_LINGER_S)
 
     def _revive(self) -> Wait:
